@@ -1,0 +1,1 @@
+"""Mechanism: memory, ordering and threads. Nothing here is public."""

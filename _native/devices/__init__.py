@@ -1,0 +1,1 @@
+"""One table of functions per kind of device."""

@@ -1,0 +1,73 @@
+"""The "cpu" device: pages from the system, which serve as both copies."""
+
+from libc.stdint cimport uintptr_t
+from posix.mman cimport MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
+
+from aiotensor._native.devices.device cimport as_backend
+from aiotensor._native.failure cimport OUT_OF_MEMORY, new_failure
+
+cdef extern from *:
+    """
+    #include <sys/mman.h>
+    static void prefer_huge_pages(void* start, size_t nbytes) {
+    #ifdef MADV_HUGEPAGE
+        madvise(start, nbytes, MADV_HUGEPAGE);
+    #endif
+    }
+    """
+    void prefer_huge_pages(void* start, size_t nbytes) noexcept nogil
+
+cdef enum:
+    HUGE_PAGE = 2 << 20
+    UNMAP_STRIDE = 16 << 20
+    DLPACK_CPU = 1
+
+
+cdef Failure* map_pages(Device* device, Side side, size_t nbytes, Region* region) noexcept nogil:
+    # The spare huge page lets the region start on a boundary. It is never touched, so it costs nothing.
+    cdef void* start = mmap(
+        NULL, nbytes + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
+    )
+    if start == MAP_FAILED:
+        return new_failure(OUT_OF_MEMORY, b"the system has no memory to give")
+    region.token = start
+    region.handle = <void*>((<uintptr_t>start + HUGE_PAGE - 1) // HUGE_PAGE * HUGE_PAGE)
+    region.nbytes = nbytes
+    prefer_huge_pages(region.handle, nbytes)
+    return NULL
+
+
+cdef void unmap_pages(Device* device, Side side, Region* region) noexcept nogil:
+    unmap_gradually(<char*>region.token, region.nbytes + HUGE_PAGE)
+
+
+cdef void unmap_gradually(char* start, size_t nbytes) noexcept nogil:
+    # One large munmap holds the address space's lock, and any malloc on the loop's thread would wait for it.
+    cdef size_t stride
+    while nbytes:
+        stride = min(nbytes, <size_t>UNMAP_STRIDE)
+        munmap(start, stride)
+        start += stride
+        nbytes -= stride
+
+
+cdef void destroy(Device* device) noexcept nogil:
+    del device
+
+
+cdef Device* new_host_device(const char* name) noexcept nogil:
+    cdef Device* device = new Device()
+    device.name = name
+    device.pointers = True
+    device.dlpack_type = DLPACK_CPU
+    device.allocate = map_pages
+    device.release = unmap_pages
+    device.destroy = destroy
+    return device
+
+
+def open_device():
+    cdef Device* device = new_host_device(b"cpu")
+    device.unified = True
+    device.inline_work = True
+    return as_backend(device)

@@ -1,0 +1,1 @@
+"""Loops over host memory. They take no lock and never touch Python."""

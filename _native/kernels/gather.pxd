@@ -1,0 +1,28 @@
+from libcpp.vector cimport vector
+
+from aiotensor._native.kernels.convert cimport ElementType
+
+
+cdef cppclass RowFormat:
+    # How one contiguous source row becomes one row of a batch.
+    ElementType source_type
+    ElementType target_type
+    size_t length  # elements in a row
+    bint normalizes
+
+
+cdef class RowConversion:
+    # RowConversion(source_dtype, target_dtype, sample_shape, scale=None, mean=None, std=None, axis=None)
+    # `format` stays valid, and may be read without the GIL, for as long as this object lives.
+    cdef RowFormat format
+
+
+# Converts `count` whole rows, from wherever they lie, into consecutive rows of the target.
+cdef void gather_rows(
+    char* target, const RowFormat* format, const char** rows, size_t count, bint streaming
+) noexcept nogil
+
+# Converts elements `first .. first + count` of a row. `source` points at element `first`.
+cdef void gather_part(
+    char* target, const RowFormat* format, const char* source, size_t first, size_t count, bint streaming
+) noexcept nogil

@@ -1,0 +1,45 @@
+"""Builds every .pyx under _native/ as a module of aiotensor._native."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+# Cython finds a .pxd by its package path, so the sources are named through the link in runtime/.
+NATIVE = Path("runtime/aiotensor/_native")
+HEADERS = [str(path) for path in sorted(NATIVE.rglob("*.h"))]
+JOBS = os.cpu_count() or 1
+
+
+def extension(source: Path) -> Extension:
+    return Extension(
+        ".".join(source.relative_to("runtime").with_suffix("").parts),
+        [str(source)],
+        language="c++",
+        include_dirs=[str(NATIVE)],
+        depends=[header for header in HEADERS if Path(header).parent == source.parent],
+        # No contraction: a fused multiply-add rounds once where NumPy rounds twice.
+        extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-pthread"],
+        extra_link_args=["-pthread"],
+    )
+
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=cythonize(
+            [extension(source) for source in sorted(NATIVE.rglob("*.pyx"))],
+            build_dir="build/cython",
+            include_path=["runtime"],
+            nthreads=JOBS,
+            compiler_directives={
+                "language_level": 3,
+                "boundscheck": False,
+                "wraparound": False,
+                "cdivision": True,
+                "auto_pickle": False,
+                "c_string_encoding": "utf-8",
+            },
+        ),
+        options={"build_ext": {"parallel": JOBS}},
+    )
