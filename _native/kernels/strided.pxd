@@ -13,6 +13,7 @@ cdef cppclass Layout:
 
 
 # Describes a NumPy array, which the caller keeps alive. Axes that can be merged are.
+# There is always at least one axis, so a contiguous array has exactly one, with its item size as stride.
 cdef int read_layout(Layout* layout, object array) except -1
 
 # Writes elements `first .. first + count` of the array, in C order, converted to `target_type`.
