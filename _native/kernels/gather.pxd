@@ -3,12 +3,25 @@ from libcpp.vector cimport vector
 from aiotensor._native.kernels.convert cimport ElementType
 
 
+ctypedef void (*AnyLoop)() noexcept nogil
+
+
 cdef cppclass RowFormat:
     # How one contiguous source row becomes one row of a batch.
     ElementType source_type
     ElementType target_type
     size_t length  # elements in a row
     bint normalizes
+
+    # The rest is gather.pyx's own.
+    AnyLoop loop  # NULL for a plain copy or conversion
+    ElementType loop_source
+    ElementType loop_target
+    vector[char] gains  # float64 if the loop reads float64, else float32
+    vector[char] biases
+    size_t channels
+    size_t run  # consecutive elements of one channel
+    size_t period  # not 0 where runs are short: the tables then have an entry for each element
 
 
 cdef class RowConversion:
@@ -22,7 +35,7 @@ cdef void gather_rows(
     char* target, const RowFormat* format, const char** rows, size_t count, bint streaming
 ) noexcept nogil
 
-# Converts elements `first .. first + count` of a row. `source` points at element `first`.
+# Converts elements `first .. first + count` of a row. `source` and `target` point at element `first`.
 cdef void gather_part(
     char* target, const RowFormat* format, const char* source, size_t first, size_t count, bint streaming
 ) noexcept nogil

@@ -1,8 +1,17 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint8_t, uint64_t
+
+
+cdef enum:
+    PERMUTATION_ROUNDS = 8
+    PERMUTATION_TABLE = 256
 
 
 cdef struct Permutation:
     uint64_t length
+    uint8_t table[PERMUTATION_TABLE]  # the whole order, if it fits; the fields below serve otherwise
+    uint64_t keys[PERMUTATION_ROUNDS]
+    uint64_t rows
+    unsigned int column_bits
 
 
 cdef void seed_permutation(

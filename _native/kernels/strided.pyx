@@ -163,7 +163,9 @@ cdef void pack_tile(
     char* target, ElementType target_type, const Layout* layout, const char* source, Axis rows, Axis columns
 ) noexcept nogil:
     cdef uint64_t storage[TILE_BYTES >> 3]
-    cdef char* tile = <char*>storage
+    cdef bint contiguous = rows.length == 1 or rows.pitch == columns.length
+    cdef bint in_place = contiguous and target_type == layout.type and not layout.swapped
+    cdef char* tile = target if in_place else <char*>storage
     cdef size_t size = element_size(layout.type), count = rows.length * columns.length
     cdef size_t row
     cdef Axis outer = Axis(rows.length, rows.stride, columns.length), inner = columns
@@ -181,9 +183,11 @@ cdef void pack_tile(
     else:
         collect(tile, source, outer, inner, 16)
 
+    if in_place:
+        return
     if layout.swapped:
         swap_bytes(tile, count * size, size // 2 if layout.type in (COMPLEX64, COMPLEX128) else size)
-    if rows.pitch == columns.length:
+    if contiguous:
         convert(target, target_type, tile, layout.type, count)
         return
     for row in range(rows.length):
