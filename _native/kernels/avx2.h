@@ -9,7 +9,9 @@ namespace kernels::avx2 {
 template <class T, class... Choices>
 constexpr bool is_one_of = (std::is_same_v<T, Choices> || ...);
 
-KERNEL_AVX2 KERNEL_INLINE __m256 nan_mask(__m256 values) { return _mm256_cmp_ps(values, values, _CMP_UNORD_Q); }
+KERNEL_AVX2 KERNEL_INLINE __m256 nan_mask(__m256 values) {
+    return _mm256_cmp_ps(values, values, _CMP_UNORD_Q);
+}
 
 KERNEL_AVX2 KERNEL_INLINE bool any_nan(__m256 values) {
     return __builtin_expect(_mm256_movemask_ps(nan_mask(values)), 0);
@@ -65,7 +67,8 @@ KERNEL_AVX2 KERNEL_INLINE __m128i narrow(__m256 values) {
         __m256i rounded = _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
         __m256i sign = _mm256_and_si256(bits, _mm256_set1_epi32(FLOAT_SIGN));
         __m256i nan = _mm256_or_si256(sign, _mm256_set1_epi32(FLOAT_NAN));
-        __m256i codes = _mm256_srli_epi32(_mm256_blendv_epi8(rounded, nan, _mm256_castps_si256(nan_mask(values))), 16);
+        __m256i codes =
+            _mm256_srli_epi32(_mm256_blendv_epi8(rounded, nan, _mm256_castps_si256(nan_mask(values))), 16);
         return _mm_packus_epi32(_mm256_castsi256_si128(codes), _mm256_extracti128_si256(codes, 1));
     }
 }

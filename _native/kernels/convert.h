@@ -19,7 +19,8 @@ KERNEL_INLINE void cast_each(char* __restrict target, const char* __restrict sou
 template <class Target, class Source>
 KERNEL_INLINE void cast_groups(char* __restrict target, const char* __restrict source, size_t count) {
     constexpr size_t group = 32;
-    for (; count >= group; count -= group, target += group * sizeof(Target), source += group * sizeof(Source)) {
+    for (; count >= group;
+         count -= group, target += group * sizeof(Target), source += group * sizeof(Source)) {
         cast_each<Target, Source>(target, source, group);
     }
     cast_each<Target, Source>(target, source, count);
@@ -72,8 +73,8 @@ CastLoop loop_if_direct() {
     using std::is_same_v;
     constexpr bool narrow_target = is_same_v<Target, Float16> || is_same_v<Target, BFloat16>;
     constexpr bool direct = is_same_v<Target, Source> ? false
-                            : narrow_target           ? is_same_v<Source, float>
-                                                      : is_same_v<Target, float> || !is_same_v<Source, BFloat16>;
+                            : narrow_target ? is_same_v<Source, float>
+                                            : is_same_v<Target, float> || !is_same_v<Source, BFloat16>;
     if constexpr (direct) return fastest_loop<Target, Source>();
     else return nullptr;
 }
@@ -97,8 +98,8 @@ struct Float8Table {
     static constexpr CastLoop from_floats[] = {Types::from_floats...};
 };
 
-using Wide = WideTable<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t, Float16,
-                       BFloat16, float, double, Complex<float>, Complex<double>>;
+using Wide = WideTable<Bool, int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
+                       Float16, BFloat16, float, double, Complex<float>, Complex<double>>;
 using Float8s = Float8Table<E3M4, E4M3, E4M3B11FNUZ, E4M3FN, E4M3FNUZ, E5M2, E5M2FNUZ, E8M0FNU>;
 
 }  // namespace kernels

@@ -64,7 +64,8 @@ KERNEL_AVX2 inline void copy(char* target, const char* source, size_t nbytes) {
         store_line<streaming>(target + done + 2 * LINE, c);
         store_line<streaming>(target + done + 3 * LINE, d);
     }
-    for (; done + LINE <= nbytes; done += LINE) store_line<streaming>(target + done, load_line(source + done));
+    for (; done + LINE <= nbytes; done += LINE)
+        store_line<streaming>(target + done, load_line(source + done));
     if (done < nbytes) store_line<false>(target + nbytes - LINE, load_line(source + nbytes - LINE));
 }
 
@@ -93,7 +94,8 @@ inline void copy(char* target, const char* source, size_t nbytes, [[maybe_unused
 // Writes one line `count` times, to a target that is aligned to a line.
 inline void fill_lines(char* target, const char* pattern, size_t count, [[maybe_unused]] bool streaming) {
 #ifdef __x86_64__
-    if (use_avx2) return (streaming ? avx2::fill_lines<true> : avx2::fill_lines<false>)(target, pattern, count);
+    if (use_avx2)
+        return (streaming ? avx2::fill_lines<true> : avx2::fill_lines<false>)(target, pattern, count);
 #endif
     char line[LINE];
     std::memcpy(line, pattern, LINE);

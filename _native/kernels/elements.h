@@ -56,7 +56,8 @@ KERNEL_INLINE To bit_cast(From value) {
 
 constexpr uint32_t FLOAT_SIGN = 0x80000000, FLOAT_INFINITY = 0x7f800000, FLOAT_NAN = 0x7fc00000;
 
-// Rounds a positive float32 to the nearest code of a narrower format, ties to even. The caller sees to overflow.
+// Rounds a positive float32 to the nearest code of a narrower format, ties to even. The caller sees to
+// overflow.
 KERNEL_INLINE uint32_t round_magnitude(uint32_t magnitude, uint32_t mantissa_bits, uint32_t bias) {
     uint32_t dropped = 23 - mantissa_bits;
     if (magnitude < (128 - bias) << 23) {

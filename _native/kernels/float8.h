@@ -35,9 +35,10 @@ struct Float8 {
 
     static uint32_t decode(uint32_t byte) {
         uint32_t sign = (byte & 0x80) << 24, code = byte & 0x7f;
-        if (specials == Specials::EXPONENT_ONLY) return byte == 0xff ? FLOAT_NAN : byte ? byte << 23 : 0x400000;
+        if (specials == Specials::EXPONENT_ONLY)
+            return byte == 0xff ? FLOAT_NAN : byte ? byte << 23 : 0x400000;
         if (specials == Specials::IEEE && code == infinity) return sign | FLOAT_INFINITY;
-        bool nan = specials == Specials::IEEE ? code > infinity
+        bool nan = specials == Specials::IEEE     ? code > infinity
                    : specials == Specials::FINITE ? code == 0x7f
                                                   : byte == 0x80;
         return sign | (nan ? FLOAT_NAN : widen_magnitude(code, mantissa_bits, bias));

@@ -33,7 +33,8 @@ KERNEL_INLINE void normalize_each(char* __restrict target, const char* __restric
     const Real* __restrict biases = static_cast<const Real*>(coefficients.biases) + coefficients.phase;
     for (size_t i = 0; i < count; i++) {
         Real value = Real(load<Source>(source + i * sizeof(Source)));
-        store(target + i * sizeof(Target), cast<Target>(value * gains[cyclic ? i : 0] + biases[cyclic ? i : 0]));
+        store(target + i * sizeof(Target),
+              cast<Target>(value * gains[cyclic ? i : 0] + biases[cyclic ? i : 0]));
     }
     if (cyclic) coefficients.advance(count);
 }
@@ -41,7 +42,8 @@ KERNEL_INLINE void normalize_each(char* __restrict target, const char* __restric
 template <class Target, class Source, bool cyclic>
 void normalize_portable(char* __restrict target, const char* __restrict source, size_t count,
                         Coefficients coefficients, bool) {
-    for (; count >= GROUP; count -= GROUP, target += GROUP * sizeof(Target), source += GROUP * sizeof(Source)) {
+    for (; count >= GROUP;
+         count -= GROUP, target += GROUP * sizeof(Target), source += GROUP * sizeof(Source)) {
         normalize_each<Target, Source, cyclic>(target, source, GROUP, coefficients);
     }
     normalize_each<Target, Source, cyclic>(target, source, count, coefficients);
@@ -79,11 +81,14 @@ KERNEL_AVX2 void normalize(char* target, const char* source, size_t count, Coeff
         size_t head = gap / sizeof(Target);
         normalize_each<Target, Source, cyclic>(target, source, head, coefficients);
         target += gap, source += head * sizeof(Source), count -= head;
-        normalize_steps<Target, Source, cyclic, true, GROUP>(target, source, count - count % GROUP, coefficients);
+        normalize_steps<Target, Source, cyclic, true, GROUP>(target, source, count - count % GROUP,
+                                                             coefficients);
     } else {
-        normalize_steps<Target, Source, cyclic, false, GROUP>(target, source, count - count % GROUP, coefficients);
+        normalize_steps<Target, Source, cyclic, false, GROUP>(target, source, count - count % GROUP,
+                                                              coefficients);
     }
-    normalize_steps<Target, Source, cyclic, false, 8>(target, source, count % GROUP - count % 8, coefficients);
+    normalize_steps<Target, Source, cyclic, false, 8>(target, source, count % GROUP - count % 8,
+                                                      coefficients);
     normalize_each<Target, Source, cyclic>(target, source, count % 8, coefficients);
 }
 
@@ -94,7 +99,8 @@ template <class Target, class Source>
 NormalizeLoop normalize_loop(bool cyclic) {
 #ifdef __x86_64__
     if constexpr (!std::is_same_v<Source, double>) {
-        if (use_avx2) return cyclic ? avx2::normalize<Target, Source, true> : avx2::normalize<Target, Source, false>;
+        if (use_avx2)
+            return cyclic ? avx2::normalize<Target, Source, true> : avx2::normalize<Target, Source, false>;
     }
 #endif
     return cyclic ? normalize_portable<Target, Source, true> : normalize_portable<Target, Source, false>;
