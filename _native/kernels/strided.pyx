@@ -52,7 +52,9 @@ cdef int read_layout(Layout* layout, object array) except -1:
             layout.shape.push_back(length)
             layout.strides.push_back(stride)
         if layout.shape.empty():
-            layout.shape.push_back(1 if view.len else 0)
+            # Through a variable: Cython passes a conditional expression by a dangling reference.
+            length = 1 if view.len else 0
+            layout.shape.push_back(length)
             layout.strides.push_back(view.itemsize)
     finally:
         PyBuffer_Release(&view)
