@@ -1,0 +1,92 @@
+"""The Python exception behind a failure.
+
+A raised exception holds frames, frames hold tensors, and a tensor holds the failures of its ranges. The
+collector cannot see that last link, so native state keeps a raised exception only weakly, beside a copy
+that has no frames.
+"""
+
+import copy
+import traceback
+import weakref
+
+from cpython.object cimport PyObject
+from cpython.ref cimport Py_INCREF
+
+from aiotensor._native.failure cimport RAISED, describe, new_failure
+
+from aiotensor.errors import DependencyError
+
+
+class _Anchor:
+    """Built-in exceptions take no weak references. This lives in one, and exactly as long."""
+
+    def __init__(self, error):
+        self.error = error
+
+    def __reduce__(self):
+        return _Anchor, (None,)
+
+
+cdef object without_frames(error):
+    try:
+        spare = copy.copy(error)
+    except Exception:  # a constructor that does not take its own `args`
+        spare = type(error).__new__(type(error))
+        spare.args = error.args
+        vars(spare).update(vars(error))
+    vars(spare).pop("_aiotensor_anchor", None)
+    spare.__notes__ = list(getattr(error, "__notes__", ()))
+    if error.__traceback__ is not None:
+        frames = traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__))
+        spare.add_note("First raised at:\n" + "".join(frames.format()).rstrip())
+    return spare
+
+
+cdef class Cause:
+    cdef object spare
+    cdef object raised  # a weak reference to the exception, or to its anchor
+
+    cdef object original(self):
+        target = None if self.raised is None else self.raised()
+        return target.error if type(target) is _Anchor else target
+
+    cdef object let_go(self):
+        error, self.spare = self.spare, without_frames(self.spare)
+        try:
+            self.raised = weakref.ref(error)
+        except TypeError:
+            self.raised = weakref.ref(vars(error).setdefault("_aiotensor_anchor", _Anchor(error)))
+        return error
+
+
+cdef Cause attach(Failure* failure, error):
+    cdef Cause cause = Cause.__new__(Cause)
+    cause.spare = error
+    if failure.cause == NULL:  # another thread may have come first while `error` was being made
+        Py_INCREF(cause)
+        failure.cause = <PyObject*>cause
+    return <Cause>failure.cause
+
+
+cdef Failure* user_failure(object error, bint raising) except NULL:
+    cdef Failure* failure = new_failure(RAISED, b"")
+    cdef Cause cause = attach(failure, error)
+    if raising or error.__traceback__ or error.__context__ or error.__cause__:
+        cause.let_go()
+    return failure
+
+
+cdef object first_error(Failure* failure, bint raising):
+    cdef Cause cause = attach(failure, describe(failure)) if failure.cause == NULL else <Cause>failure.cause
+    failure.seen = True
+    error = cause.original()
+    if error is not None:
+        return error
+    return cause.let_go() if raising else cause.spare
+
+
+cdef object dependency_error(const char* name, Failure* failure):
+    cause = first_error(failure, False)
+    error = DependencyError(f"{name.decode()}: it depends on work that failed with {cause!r}")
+    error.__cause__ = cause
+    return error

@@ -1,0 +1,19 @@
+from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
+from libcpp.vector cimport vector
+
+
+cdef cppclass Port:
+    # The tickets of ended nodes, and a descriptor that is readable while there are any.
+    int reader
+    int writer
+    vector[uint64_t] tickets
+    atomic[size_t] references
+
+
+cdef Port* open_port() except NULL
+cdef void release_port(Port* port) noexcept nogil
+# Uses up one reference to the port.
+cdef void post(Port* port, uint64_t ticket) noexcept nogil
+# Takes the lock itself.
+cdef void collect(Port* port, vector[uint64_t]& tickets) noexcept nogil

@@ -1,0 +1,51 @@
+"""The queue and descriptor through which native threads wake an event loop."""
+
+import os
+
+from posix.unistd cimport close, read, write
+
+from aiotensor._native.threads cimport after_unlock, lock, unlock
+
+
+cdef Port* open_port() except NULL:
+    if hasattr(os, "eventfd"):
+        reader = writer = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+    else:
+        reader, writer = os.pipe()
+        os.set_blocking(reader, False)
+    cdef Port* port = new Port()
+    port.reader = reader
+    port.writer = writer
+    port.references.store(1)
+    return port
+
+
+cdef void release_port(Port* port) noexcept nogil:
+    if port.references.fetch_sub(1) == 1:
+        close(port.reader)
+        if port.writer != port.reader:
+            close(port.writer)
+        del port
+
+
+cdef void ring(void* port) noexcept nogil:
+    cdef uint64_t one = 1
+    <void>write((<Port*>port).writer, &one, sizeof(one))
+    release_port(<Port*>port)
+
+
+cdef void post(Port* port, uint64_t ticket) noexcept nogil:
+    port.tickets.push_back(ticket)
+    if port.tickets.size() == 1:  # later tickets share this wake-up
+        after_unlock(ring, port)
+    else:
+        release_port(port)
+
+
+cdef void collect(Port* port, vector[uint64_t]& tickets) noexcept nogil:
+    # The descriptor is emptied first: the other way round, a ring in between would be lost.
+    cdef uint64_t rings[8]
+    <void>read(port.reader, rings, sizeof(rings))
+    lock()
+    tickets.swap(port.tickets)
+    unlock()

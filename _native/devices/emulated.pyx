@@ -1,0 +1,59 @@
+"""The "emulated" device: a second pool of host memory, reached only through queues as a real device is."""
+
+from aiotensor._native.devices.cpu cimport new_host_device
+from aiotensor._native.devices.device cimport Address, Device, as_backend
+from aiotensor._native.failure cimport Failure
+from aiotensor._native.kernels.copy cimport copy_bytes, fill_bytes
+
+cdef enum:
+    STREAMING = 2 << 20  # only a chunk of a large operation is this big
+
+
+cdef inline char* pointer(Address address) noexcept nogil:
+    return <char*>address.handle + address.offset
+
+
+cdef Failure* open_queue(Device* device, void** queue) noexcept nogil:
+    queue[0] = device  # the lane's own thread does the work, so a queue has no state
+    return NULL
+
+
+cdef void close_queue(Device* device, void* queue) noexcept nogil:
+    pass
+
+
+cdef Failure* upload(void* queue, Address target, const char* source, size_t nbytes) noexcept nogil:
+    copy_bytes(pointer(target), source, nbytes, nbytes >= STREAMING)
+    return NULL
+
+
+cdef Failure* download(void* queue, char* target, Address source, size_t nbytes) noexcept nogil:
+    copy_bytes(target, pointer(source), nbytes, nbytes >= STREAMING)
+    return NULL
+
+
+cdef Failure* copy(void* queue, Address target, Address source, size_t nbytes) noexcept nogil:
+    return upload(queue, target, pointer(source), nbytes)
+
+
+cdef Failure* fill(
+    void* queue, Address target, size_t nbytes, const char* pattern, size_t width
+) noexcept nogil:
+    fill_bytes(pointer(target), nbytes, pattern, width, nbytes >= STREAMING)
+    return NULL
+
+
+cdef Failure* finish(void* queue) noexcept nogil:
+    return NULL
+
+
+def open_device():
+    cdef Device* device = new_host_device(b"emulated")
+    device.open_queue = open_queue
+    device.close_queue = close_queue
+    device.upload = upload
+    device.download = download
+    device.copy = copy
+    device.fill = fill
+    device.finish = finish
+    return as_backend(device)

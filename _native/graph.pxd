@@ -1,0 +1,108 @@
+from libc.stdint cimport uint64_t
+from libcpp.atomic cimport atomic
+from libcpp.deque cimport deque
+from libcpp.list cimport list as linked_list
+from libcpp.vector cimport vector
+
+from aiotensor._native.completion cimport Port
+from aiotensor._native.failure cimport Failure
+
+
+cdef enum:
+    # What passes along an edge, besides the order.
+    ORDER = 0
+    ERRORS = 1  # the failure of the earlier node
+    SUPPLY = 2  # its failure only if it did not deliver, and then the later node cannot run at all
+    AS_OWN = 4  # with either: the later node reports that failure as the earlier one does
+
+cdef cppclass Node
+cdef cppclass Agenda
+ctypedef Node* NodePointer
+ctypedef void (*NodeHook)(Node*) noexcept nogil
+
+
+cdef struct Edge:
+    Node* node
+    int passes
+
+
+cdef struct Listener:
+    Port* port
+    uint64_t ticket
+
+
+cdef cppclass Node:
+    # Something that ends once: an operation, an event, a request for memory, or a join of others.
+    const char* name
+    uint64_t sequence  # call order
+    Agenda* agenda
+    linked_list[NodePointer].iterator entry
+    bint is_work  # counts as pending, and `synchronize` waits for it
+
+    size_t unmet  # what it still waits for
+    bint held  # one of those is somebody's hand, which closing forces
+    bint withdrawn  # a cancelled lease, or its sync
+    bint broken  # a supply failed
+    bint delivered  # it did its work, which a sync may do even though it reports a failure
+    atomic[bint] ended
+    Failure* failure
+    bint inherited  # the failure is another node's
+
+    vector[Edge] dependents
+    vector[Listener] listeners
+    size_t sleepers
+    size_t references
+    size_t witnesses  # the references through which somebody may yet see the failure
+
+    NodeHook on_ready  # NULL: it ends
+    NodeHook on_end
+    NodeHook destroy
+
+
+cdef cppclass Agenda:
+    # The nodes of one runtime that have not ended.
+    linked_list[NodePointer] work  # in call order
+    linked_list[NodePointer] others
+    deque[NodePointer] barriers
+    size_t active  # work that needs only time
+    Failure* refusal  # closed or lost
+    Failure* lost
+    void (*on_progress)(void*) noexcept nogil  # the oldest work has ended, or nothing is active
+    void* context
+
+
+# A new node has one reference, the caller's, and waits for one `satisfy`.
+cdef void enrol(Node* node, Agenda* agenda, const char* name, bint is_work) noexcept nogil
+cdef Node* new_node(Agenda* agenda, const char* name) noexcept nogil
+cdef Node* new_barrier(Agenda* agenda, const char* name) noexcept nogil
+cdef bint all_ended_before(Agenda* agenda, uint64_t sequence) noexcept nogil
+
+cdef void depend(Node* node, Node* earlier, int passes) noexcept nogil
+cdef void satisfy(Node* node) noexcept nogil
+# These take over the caller's reference to the failure. `resolve` waits for no dependency.
+cdef void fail(Node* node, Failure* failure) noexcept nogil
+cdef void resolve(Node* node, Failure* failure) noexcept nogil
+cdef void refuse(Agenda* agenda, Failure* failure) noexcept nogil
+cdef void note_if_lost(Agenda* agenda, Failure* failure) noexcept nogil
+cdef void leave_active(Agenda* agenda) noexcept nogil
+
+# `satisfy` and `resolve` only queue a node; hooks run in `advance`. So nothing changes under a planner.
+cdef void advance() noexcept nogil
+cdef void advance_and_unlock() noexcept nogil
+cdef void end(Node* node) noexcept nogil
+
+cdef void release(Node* node) noexcept nogil
+cdef void release_weak(Node* node) noexcept nogil
+
+
+cdef inline Node* retain(Node* node) noexcept nogil:
+    if node != NULL:
+        node.references += 1
+        node.witnesses += 1
+    return node
+
+
+cdef inline Node* retain_weak(Node* node) noexcept nogil:
+    # Keeps the node but not its failure, which is logged as soon as nobody can see it.
+    node.references += 1
+    return node

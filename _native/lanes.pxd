@@ -1,0 +1,78 @@
+from cpython.object cimport PyObject
+from libcpp.atomic cimport atomic
+from libcpp.deque cimport deque
+from libcpp.vector cimport vector
+
+from aiotensor._native.devices.device cimport Device
+from aiotensor._native.graph cimport Agenda, Node
+from aiotensor._native.memory cimport Buffer
+from aiotensor._native.steps cimport Manner, Step
+from aiotensor._native.threads cimport Condition
+
+
+cdef enum LaneKind:
+    HOST_LANE
+    UPLOAD_LANE
+    DOWNLOAD_LANE
+    DEVICE_LANE
+    FILE_LANE
+    LANE_COUNT
+
+cdef cppclass Lanes
+
+
+cdef struct Cursor:
+    size_t step
+    size_t unit
+
+
+cdef cppclass Job(Node):
+    # A node with steps to run. It holds its buffers and borrowed objects until it ends.
+    Lanes* lanes
+    vector[Step] steps
+    vector[Buffer*] buffers
+    PyObject* borrowed
+    bint in_call  # the call that submits it has not returned
+
+    LaneKind lane
+    size_t weight
+    Manner manner
+    bint backwards  # each step runs from its end
+    Cursor cursor  # what no worker has claimed yet
+    size_t turn  # weight claimed since it came to the front
+    size_t running  # chunks
+
+
+cdef cppclass Lane:
+    Lanes* lanes
+    LaneKind kind
+    deque[Job*] small  # one chunk each
+    deque[Job*] large
+    bint small_went_last
+    atomic[size_t] arrivals
+    Condition bell
+    size_t most_threads
+    size_t threads
+    size_t searching  # threads that will look at the queues before they sleep
+    size_t sleeping
+    size_t wake_ups
+
+
+cdef cppclass Lanes:
+    Device* device
+    Agenda* agenda
+    Lane lanes[<int>LANE_COUNT]
+    bint spins
+    Node* closing  # waits for each thread
+    size_t bytes_to_device
+    size_t bytes_to_host
+
+
+cdef void set_up_lanes(Lanes* lanes, Device* device, Agenda* agenda, size_t workers, bint spins) noexcept nogil
+cdef void close_lanes(Lanes* lanes, Node* closing) noexcept nogil
+
+cdef void set_up_job(Job* job, Lanes* lanes) noexcept nogil
+cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil
+cdef void add_step(Job* job, Step step) noexcept nogil
+cdef void dispatch(Job* job) noexcept nogil
+cdef void let_go(Node* job) noexcept nogil

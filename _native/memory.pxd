@@ -1,0 +1,105 @@
+from cpython.object cimport PyObject
+from libc.stdint cimport uint64_t
+from libcpp.deque cimport deque
+from libcpp.map cimport map as ordered_map
+from libcpp.vector cimport vector
+
+from aiotensor._native.devices.device cimport Address, Device, Region, Side
+from aiotensor._native.failure cimport Failure
+from aiotensor._native.graph cimport Agenda, Node
+from aiotensor._native.pool cimport Block, Pool
+from aiotensor._native.threads cimport Condition
+
+cdef cppclass Memory
+cdef cppclass Grant
+ctypedef Grant* GrantPointer
+
+
+cdef cppclass Buffer:
+    # One copy of one storage. Whatever can touch its bytes holds a reference; the last one frees them.
+    Memory* memory
+    Side side  # where the bytes really are: always the host on a unified device
+    size_t nbytes
+    uint64_t tensor_id
+    bint present  # `address` is valid
+    Address address
+    Block* block
+    PyObject* owner  # of wrapped memory
+    Grant* grant  # the pending request for it
+    size_t references
+    size_t exports
+    bint was_exported
+    void* visitor  # the job that last listed it
+
+
+cdef struct Needs:
+    size_t nbytes[2]
+
+
+cdef cppclass Grant(Node):
+    # A request for memory that could not be met inside the call. It is `held` while a limit is in its way.
+    Memory* memory
+    vector[Buffer*] buffers
+    Needs needs
+    uint64_t turn  # the sequence of the operation that asked
+    double since
+    bint starved  # within the limit, but the driver had nothing to give
+
+
+cdef cppclass Account:
+    Pool pool
+    size_t limit
+    size_t in_use
+    size_t peak
+    ordered_map[uint64_t, GrantPointer] waiting
+    double last_return
+    vector[Region] surplus  # for the keeper to hand back
+
+
+cdef cppclass Memory:
+    # The two pools of a runtime. It outlives the runtime for as long as an export does.
+    Device* device
+    Agenda agenda
+    Account accounts[2]
+    double timeout  # negative: none
+    int generation
+    size_t references
+    bint closed
+
+    deque[GrantPointer] growing  # within the limits, and waiting for a slab
+    vector[Buffer*] quarantine  # waiting for a fence
+    size_t unfenced
+    vector[Node*] trims
+    Condition keeper_bell
+    double next_retry
+    bint keeper_running
+    bint fencer_running
+    void (*summon)(Memory*) noexcept nogil  # wakes the keeper
+
+
+cdef void release_memory(Memory* memory) noexcept nogil
+cdef Buffer* new_buffer(Memory* memory, Side side, size_t nbytes, uint64_t tensor_id) noexcept nogil
+cdef void release_buffer(Buffer* buffer) noexcept nogil
+cdef void recycle(Buffer* buffer) noexcept nogil
+
+cdef bint would_wait(Memory* memory, vector[Buffer*]& buffers) noexcept nogil
+# Makes `node` wait until the buffers are present. Returns whether a limit is in the way.
+cdef bint request(Memory* memory, vector[Buffer*]& buffers, Node* node) noexcept nogil
+cdef void reconsider(Buffer* buffer) noexcept nogil
+cdef void serve(Memory* memory) noexcept nogil
+
+# For the keeper.
+cdef bint fits(Account* account, size_t nbytes) noexcept nogil
+cdef Buffer* place(Memory* memory, vector[Buffer*]& buffers) noexcept nogil
+cdef size_t make_room(Buffer* buffer) noexcept nogil
+cdef void revoke(Grant* grant) noexcept nogil
+cdef void enqueue(Grant* grant) noexcept nogil
+
+
+cdef inline Buffer* retain_buffer(Buffer* buffer) noexcept nogil:
+    buffer.references += 1
+    return buffer
+
+
+cdef inline char* pointer_to(Buffer* buffer, size_t offset) noexcept nogil:
+    return <char*>buffer.address.handle + buffer.address.offset + offset

@@ -1,0 +1,55 @@
+"""What native threads have finished with and only a Python thread may let go of."""
+
+import logging
+
+from cpython.ref cimport Py_XDECREF
+from libcpp.atomic cimport atomic
+from libcpp.vector cimport vector
+
+from aiotensor._native.causes cimport first_error
+from aiotensor._native.threads cimport lock, unlock
+
+
+cdef cppclass Releases:
+    vector[PyObject*] objects
+    vector[Failure*] failures
+    atomic[bint] waiting
+
+
+cdef Releases* releases = new Releases()
+cdef object logger = logging.getLogger("aiotensor")
+
+
+cdef void release_later(PyObject* borrowed) noexcept nogil:
+    if borrowed != NULL:
+        releases.objects.push_back(borrowed)
+        releases.waiting.store(True)
+
+
+cdef void drop_failure(Failure* failure) noexcept nogil:
+    if failure == NULL:
+        return
+    failure.references -= 1
+    if failure.references == 0:
+        releases.failures.push_back(failure)
+        releases.waiting.store(True)
+
+
+cdef int drain_releases() except -1:
+    if not releases.waiting.load():
+        return 0
+    cdef vector[PyObject*] objects
+    cdef vector[Failure*] failures
+    lock()
+    releases.waiting.store(False)
+    objects.swap(releases.objects)
+    failures.swap(releases.failures)
+    unlock()
+    for borrowed in objects:
+        Py_XDECREF(borrowed)
+    for failure in failures:
+        if not failure.seen:
+            logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure, False))
+        Py_XDECREF(failure.cause)
+        del failure
+    return 0

@@ -1,0 +1,87 @@
+"""Out-of-memory errors that say what was wanted and who holds the rest."""
+
+from libc.stdio cimport snprintf
+from libcpp.algorithm cimport sort
+from libcpp.string cimport to_string
+
+from aiotensor._native.failure cimport OUT_OF_MEMORY, new_failure
+from aiotensor._native.memory cimport Account
+from aiotensor._native.pool cimport Block
+
+cdef enum:
+    HOLDERS_NAMED = 5
+
+
+cdef string readable(size_t nbytes) noexcept nogil:
+    cdef char text[64]
+    cdef const char* prefixes = "KMGTPE"
+    cdef double amount = nbytes / 1024.0
+    if nbytes < 1024:
+        return to_string(nbytes).append(" bytes")
+    while amount >= 1024:
+        amount /= 1024
+        prefixes += 1
+    snprintf(text, sizeof(text), "%zu bytes (%.4g %ciB)", nbytes, amount, prefixes[0])
+    return string(text)
+
+
+cdef bint is_larger(Buffer* one, Buffer* other) noexcept nogil:
+    return one.nbytes > other.nbytes or (one.nbytes == other.nbytes and one.tensor_id < other.tensor_id)
+
+
+cdef string holders(Account* account) noexcept nogil:
+    cdef vector[Buffer*] buffers
+    cdef Block* block
+    for slab in account.pool.slabs:
+        block = slab.first
+        while block != NULL:
+            if block.holder != NULL:
+                buffers.push_back(<Buffer*>block.holder)
+            block = block.after
+    if buffers.empty():
+        return string("No tensor holds any")
+    sort(buffers.begin(), buffers.end(), is_larger)
+
+    cdef string text = readable(account.in_use).append(" are held by ")
+    cdef size_t index
+    for index in range(min(buffers.size(), <size_t>HOLDERS_NAMED)):
+        text.append(", tensor " if index else "tensor ").append(to_string(buffers[index].tensor_id))
+        text.append(": ").append(readable(buffers[index].nbytes))
+        if buffers[index].exports:
+            text.append(" in an exported array")
+    if buffers.size() > HOLDERS_NAMED:
+        text.append(" and ").append(to_string(buffers.size() - HOLDERS_NAMED)).append(" more")
+    return text
+
+
+cdef Failure* shortage(Memory* memory, int side, const char* name, size_t nbytes, string why) noexcept nogil:
+    cdef Account* account = &memory.accounts[side]
+    cdef const char* pool = "device" if side else "host"
+    cdef string text = string(name).append(": needs ").append(readable(nbytes)).append(" of ").append(pool)
+    text.append(" memory, ").append(why).append(". The limit is ").append(readable(account.limit))
+    text.append(". ").append(holders(account)).append(". Free tensors, or raise ").append(pool)
+    return new_failure(OUT_OF_MEMORY, text.append("_limit"))
+
+
+cdef Failure* check_possible(Memory* memory, const char* name, vector[Buffer*]& buffers) noexcept nogil:
+    """Refuse an operation whose own buffers cannot all exist at once."""
+    cdef size_t totals[2]
+    cdef int side
+    totals[0] = totals[1] = 0
+    for buffer in buffers:
+        if buffer.memory == memory and buffer.owner == NULL:
+            side = <int>buffer.side
+            totals[side] += buffer.nbytes
+            if totals[side] > memory.accounts[side].limit:
+                return shortage(memory, side, name, totals[side], string("which can never fit"))
+    return NULL
+
+
+cdef Failure* timed_out(Grant* grant, int side) noexcept nogil:
+    cdef char why[96]
+    snprintf(
+        why, sizeof(why), "%sand none came back in %g s",
+        "which the system refused, " if grant.starved else "", grant.memory.timeout,
+    )
+    cdef const char* name = grant.dependents.front().node.name
+    return shortage(grant.memory, side, name, grant.needs.nbytes[side], string(why))
