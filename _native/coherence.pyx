@@ -4,11 +4,19 @@ from libcpp.vector cimport vector
 
 from aiotensor._native.devices.device cimport DEVICE, HOST
 from aiotensor._native.failure cimport CLOSED, Failure, new_failure
-from aiotensor._native.graph cimport ERRORS, SUPPLY, depend, new_node, release, resolve, retain_weak, satisfy
-from aiotensor._native.graph cimport release_weak
+from aiotensor._native.graph cimport (
+    ERRORS,
+    SUPPLY,
+    depend,
+    new_node,
+    release_weak,
+    resolve,
+    retain_weak,
+    satisfy,
+)
 from aiotensor._native.hazards cimport follow_writers
 from aiotensor._native.memory cimport new_buffer, release_buffer
-from aiotensor._native.storage cimport Watch, bit, empty_storage, find, following, other_side
+from aiotensor._native.storage cimport Watch, bit, empty_storage, find, following, forget_side, other_side
 
 
 cdef inline bint is_current(Storage* storage, Span* span, Side side) noexcept nogil:
@@ -85,11 +93,10 @@ cdef void reclaim(Storage* storage, Side side) noexcept nogil:
         return
     storage.leaving[<int>side].needed = True
     storage.leaving[<int>side] = NULL
+    storage.departures[<int>side] += 1
     cdef Span* span = find(storage, Range(0, storage.nbytes))
     while span != NULL:
-        span.current &= ~bit(side)
-        release(span.carrier[<int>side])
-        span.carrier[<int>side] = NULL
+        forget_side(span, side)
         span = span.after
 
 

@@ -18,6 +18,7 @@ cdef cppclass LeaseNode(Job):
     Node* gates
     Sync* sync
     vector[Span] before
+    size_t departures[2]
     Side home_before
     bint relied_on  # withdrawn, but later calls read what it was to write
 

@@ -26,6 +26,7 @@ from aiotensor._native.storage cimport (
     cut,
     find,
     following,
+    forget_side,
     is_freed,
     release_storage,
 )
@@ -58,6 +59,7 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
 
     lease.storage = storage
     storage.references += 1
+    storage.leases += 1
     lease.range = range
     lease.writes = writes
     lease.sync = sync
@@ -76,6 +78,8 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
     record_access(lease, side)
     request_memory(call, lease)
     lease.home_before = storage.home
+    lease.departures[0] = storage.departures[0]
+    lease.departures[1] = storage.departures[1]
     if side == DEVICE:
         storage.home = DEVICE
         storage.last_placed = lease.sequence
@@ -132,6 +136,7 @@ cdef void end_lease(Node* node) noexcept nogil:
     enter_lease(lease)
     let_go(lease)
     release(lease.opened)
+    lease.storage.leases -= 1
     release_storage(lease.storage)
 
 
@@ -164,6 +169,10 @@ cdef void leave_lease(LeaseNode* lease, Failure* failure, Node* marker) noexcept
 
 cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
     cdef Range range = Range(saved.begin, saved.end)
+    cdef int side
+    for side in (0, 1):
+        if lease.storage.departures[side] != lease.departures[side]:  # an earlier move has ended since
+            forget_side(saved, side)
     cdef Span* span = cut(lease.storage, range)
     while span != NULL:
         if span.writer == lease and span.readers.empty():
@@ -183,11 +192,12 @@ cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:
     cdef size_t index
     lease.withdrawn = True
     for edge in lease.dependents:
-        lease.relied_on |= lease.writes and edge.passes & ERRORS and edge.node.is_work
+        if lease.writes and edge.node.is_work and edge.passes & ERRORS:
+            lease.relied_on = True
     if not is_freed(storage):
         for index in range(lease.before.size()):
             undo_write(lease, &lease.before[index])
-        if storage.last_placed == lease.sequence and storage.leaving[<int>lease.home_before] == NULL:
+        if storage.last_placed == lease.sequence:
             storage.home = lease.home_before
 
     cdef Sync* sync = lease.sync

@@ -26,3 +26,11 @@ cdef struct Move:
 cdef void submit_moves(Call* call, vector[Move]& moves, PyObject* borrowed) noexcept nogil
 cdef void submit_mark(Call* call, Storage* storage, Range range, Side side) noexcept nogil
 cdef bint splits_an_element(Storage* storage, Range range, size_t itemsize) noexcept nogil
+
+
+cdef inline Range target_range(Move* move) noexcept nogil:
+    return Range(move.target.offset, move.target.offset + move.count * move.recipe.target_size)
+
+
+cdef inline Range source_range(Move* move) noexcept nogil:
+    return Range(move.source.offset, move.source.offset + move.count * move.recipe.source_size)

@@ -15,14 +15,6 @@ from aiotensor._native.storage cimport Span, cut, find, following
 from aiotensor._native.syncs cimport after_write, check_side
 
 
-cdef inline Range target_range(Move* move) noexcept nogil:
-    return Range(move.target.offset, move.target.offset + move.count * move.recipe.target_size)
-
-
-cdef inline Range source_range(Move* move) noexcept nogil:
-    return Range(move.source.offset, move.source.offset + move.count * move.recipe.source_size)
-
-
 cdef inline Side preferred_side(Move* move) noexcept nogil:
     # Only a plain copy can stay on the device, and only within one runtime.
     cdef Storage* target = move.target.storage

@@ -54,6 +54,7 @@ cdef cppclass Storage:
     size_t nbytes
     Buffer* buffers[2]  # one and the same on a unified device, and when wrapped; NULL once freed
     Sync* leaving[2]  # the pending move that gives a side up
+    size_t departures[2]  # how often each side has been forgotten
     ordered_map[size_t, Span] spans  # by first byte, without gaps
     size_t tidy_at
     vector[Watch] watches
@@ -63,6 +64,7 @@ cdef cppclass Storage:
     bint read_only
     bint auto_download
     bint exports_writable
+    size_t leases
     Node* freeing
     size_t references
 
@@ -75,6 +77,7 @@ cdef void empty_storage(Storage* storage) noexcept nogil
 cdef void tidy(Storage* storage, Span* span) noexcept nogil
 cdef void copy_span(Span* target, Span* source) noexcept nogil
 cdef void clear_span(Span* span) noexcept nogil
+cdef void forget_side(Span* span, int side) noexcept nogil
 # Both tidy the spans of a range and return the first, or NULL. `cut` also splits them at its two ends.
 cdef Span* find(Storage* storage, Range range) noexcept nogil
 cdef Span* cut(Storage* storage, Range range) noexcept nogil

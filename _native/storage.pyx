@@ -79,6 +79,12 @@ cdef void clear_span(Span* span) noexcept nogil:
         span.latest[side] = NULL
 
 
+cdef void forget_side(Span* span, int side) noexcept nogil:
+    span.current &= ~(1 << side)
+    release(span.carrier[side])
+    span.carrier[side] = NULL
+
+
 cdef void copy_span(Span* target, Span* source) noexcept nogil:
     """Give a cleared span the state of another."""
     target.writer = retain(source.writer)

@@ -1,0 +1,43 @@
+"""An asyncio runtime for tensor memory."""
+
+from aiotensor.backends import Device, devices
+from aiotensor.data.pipeline import Pipeline, PipelineStats, StageStats
+from aiotensor.errors import (
+    ClosedError,
+    DeadlockError,
+    DependencyError,
+    DeviceError,
+    FormatError,
+    NotReadyError,
+    OutOfMemoryError,
+)
+from aiotensor.events import WaitEvent, run
+from aiotensor.lease import DeviceHandle
+from aiotensor.runtime import Runtime
+from aiotensor.stats import PoolStats, Stats
+from aiotensor.tensor import SyncStatus, Tensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ClosedError",
+    "DeadlockError",
+    "DependencyError",
+    "Device",
+    "DeviceError",
+    "DeviceHandle",
+    "FormatError",
+    "NotReadyError",
+    "OutOfMemoryError",
+    "Pipeline",
+    "PipelineStats",
+    "PoolStats",
+    "Runtime",
+    "StageStats",
+    "Stats",
+    "SyncStatus",
+    "Tensor",
+    "WaitEvent",
+    "devices",
+    "run",
+]

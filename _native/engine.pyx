@@ -1,0 +1,193 @@
+"""A scheduler as Python holds it, and the frame around every call into it."""
+
+import weakref
+
+from libc.stdint cimport uintptr_t
+
+from aiotensor._native.devices.device cimport Backend, Device
+from aiotensor._native.event cimport event_for, user_event_for
+from aiotensor._native.failure cimport Failure, into_exception
+from aiotensor._native.graph cimport advance, advance_and_unlock, new_barrier, new_node, release, retain
+from aiotensor._native.holders cimport check_barrier
+from aiotensor._native.keeper cimport trim
+from aiotensor._native.markers cimport await_marker
+from aiotensor._native.memory cimport Account
+from aiotensor._native.releases cimport drain_releases
+from aiotensor._native.scheduler cimport (
+    check_open,
+    close_scheduler,
+    new_scheduler,
+    release_scheduler,
+    start_call,
+)
+from aiotensor._native.threads cimport generation, lock, unlock
+
+
+cdef struct Figures:
+    size_t in_use
+    size_t reserved
+    size_t peak
+    size_t limit
+    size_t waiting
+
+
+cdef object as_gates(const char* name, after):
+    if after is None or isinstance(after, WaitEvent):
+        return after
+    try:
+        gates = list(after) if not hasattr(after, "__await__") else [after]
+    except TypeError:
+        gates = [after]
+    for gate in gates:
+        if not isinstance(gate, WaitEvent):
+            raise TypeError(f"{name.decode()}: after= takes a WaitEvent or several, got {type(gate).__name__}")
+    return gates
+
+
+cdef int add_gate(Call* call, WaitEvent gate) except -1:
+    if not gate.has_ended():
+        gate.check_process()
+    if gate.node != NULL:
+        call.after.push_back(gate.node)
+    return 0
+
+
+@cython.no_gc
+cdef class Engine:
+    def __cinit__(
+        self, Backend backend not None, size_t host_memory, host_limit, device_limit, double timeout,
+        size_t workers, bint spins,
+    ):
+        cdef Device* device = backend.device
+        cdef size_t on_host = host_memory if host_limit is None else host_limit
+        cdef size_t on_device = (device.capacity or host_memory) if device_limit is None else device_limit
+        self.name = device.name.decode()
+        self.unified = device.unified
+        self.pointers = device.pointers
+        self.has_streams = device.mark != NULL
+        self.dlpack_device = (device.dlpack_type, device.dlpack_id)
+        self.workers = workers
+        self.prefetchers = weakref.WeakSet()
+        self.generation = generation()
+        self.scheduler = new_scheduler(device, on_host, on_device, timeout, workers, spins)
+        backend.device = NULL
+
+    def __dealloc__(self):
+        if self.scheduler != NULL and self.generation == generation():
+            lock()
+            close_scheduler(self.scheduler)
+            release_scheduler(self.scheduler)
+            advance_and_unlock()
+
+    cdef object begin(self, Call* call, const char* name, after):
+        start_call(call, self.scheduler, name)
+        if after is None:
+            return None
+        gates = as_gates(name, after)
+        if isinstance(gates, WaitEvent):
+            add_gate(call, gates)
+        else:
+            for gate in gates:
+                add_gate(call, gate)
+        return gates
+
+    cdef WaitEvent finish(self, Call* call, value):
+        advance()
+        if call.node != NULL and call.node.ended.load() and call.node.failure == NULL:
+            release(call.node)
+            call.node = NULL
+        unlock()
+        if call.refusal != NULL:
+            raise into_exception(call.refusal)
+        cdef WaitEvent event = event_for(call.node, value)
+        if call.short_of_memory:
+            for prefetcher in list(self.prefetchers):
+                prefetcher.give_way()
+        drain_releases()
+        return event
+
+    cdef int check(self, const char* name) except -1:
+        cdef Call call
+        start_call(&call, self.scheduler, name)
+        lock()
+        check_open(&call)
+        unlock()
+        if call.refusal != NULL:
+            raise into_exception(call.refusal)
+        return 0
+
+    cdef void* mark(self, const char* name, stream) except NULL:
+        # The GIL is kept, so the runtime cannot be closed, and its device destroyed, under this call.
+        cdef uintptr_t handle = stream
+        self.check(name)
+        cdef Device* device = self.scheduler.memory.device
+        cdef void* marker = NULL
+        cdef Failure* failure = device.mark(device, handle, &marker)
+        if failure != NULL:
+            raise into_exception(failure)
+        return marker
+
+    def check_open(self, bytes name):
+        self.check(name)
+
+    def event(self):
+        self.check("event")
+        lock()
+        cdef Node* node = new_node(&self.scheduler.memory.agenda, "event")
+        node.held = True
+        unlock()
+        return user_event_for(node, self)
+
+    def record(self, stream):
+        cdef Call call
+        cdef void* marker = self.mark("record", stream) if self.has_streams else NULL
+        start_call(&call, self.scheduler, "record")
+        lock()
+        if marker != NULL:
+            call.node = await_marker(&self.scheduler.markers, marker)
+        else:
+            check_open(&call)
+        return self.finish(&call, None)
+
+    def synchronize(self):
+        cdef Call call
+        start_call(&call, self.scheduler, "synchronize")
+        check_barrier(call.name, &self.scheduler.memory.agenda)
+        lock()
+        if check_open(&call):
+            call.node = new_barrier(&self.scheduler.memory.agenda, call.name)
+        return self.finish(&call, None)
+
+    def trim(self):
+        cdef Call call
+        start_call(&call, self.scheduler, "trim")
+        lock()
+        if check_open(&call):
+            call.node = trim(self.scheduler.memory)
+        return self.finish(&call, None)
+
+    def close(self):
+        cdef Call call
+        start_call(&call, self.scheduler, "close")
+        lock()
+        if self.generation == generation():  # in a forked child there is nothing to wait for
+            close_scheduler(self.scheduler)
+            call.node = retain(self.scheduler.closed)
+        return self.finish(&call, None)
+
+    def stats(self):
+        cdef Figures figures[2]
+        cdef Account* account
+        cdef int side
+        lock()
+        for side in range(2):
+            account = &self.scheduler.memory.accounts[side]
+            figures[side] = Figures(
+                account.in_use, account.pool.reserved, account.peak, account.limit, account.waiting.size()
+            )
+        cdef size_t to_device = self.scheduler.lanes.bytes_to_device
+        cdef size_t to_host = self.scheduler.lanes.bytes_to_host
+        cdef size_t pending = self.scheduler.memory.agenda.work.size()
+        unlock()
+        drain_releases()
+        return figures[0], figures[1], to_device, to_host, pending

@@ -1,0 +1,125 @@
+"""A lease as Python holds it. However it is dropped, the operations behind it go on."""
+
+cimport cython
+
+from aiotensor._native.causes cimport user_failure
+from aiotensor._native.devices.device cimport DEVICE, HOST
+from aiotensor._native.event cimport event_for
+from aiotensor._native.export cimport export_of, hold_exported
+from aiotensor._native.failure cimport CLOSED, Failure, new_failure
+from aiotensor._native.graph cimport Node, advance_and_unlock, release, retain
+from aiotensor._native.holders cimport Hold, begin_hold, check_access, check_wait, end_hold
+from aiotensor._native.leases cimport LeaseNode, enter_lease, leave_lease, submit_lease, withdraw_lease
+from aiotensor._native.markers cimport await_marker
+from aiotensor._native.memory cimport Buffer
+from aiotensor._native.scheduler cimport Call
+from aiotensor._native.threads cimport generation, lock
+from aiotensor._native.view cimport View
+
+
+@cython.no_gc
+cdef class Claim:
+    """Submitted when made. Wait for `opened()`, then `enter` and `leave`; or else `withdraw`."""
+
+    cdef View view
+    cdef LeaseNode* node
+    cdef Node* opening
+    cdef Hold hold  # while the block runs
+
+    def __cinit__(self, View view not None, bint on_device, bint writes, after):
+        cdef Call call
+        self.view = view
+        _gates = view.engine.begin(&call, "on_device" if on_device else "on_host", after)
+        check_access(call.name, view.storage, view.range, writes)
+        lock()
+        submit_lease(&call, view.storage, view.range, DEVICE if on_device else HOST, writes)
+        if call.node != NULL:
+            self.node = <LeaseNode*>call.node
+            self.opening = retain(self.node.opened)
+            call.node = NULL
+        view.engine.finish(&call, None)
+
+    def __dealloc__(self):
+        if self.hold is not None:
+            end_hold(self.hold)
+        if self.node == NULL or self.view.engine.generation != generation():
+            return
+        lock()
+        if self.hold is None:
+            withdraw_lease(self.node)
+        elif self.node.writes:
+            leave_lease(self.node, new_failure(CLOSED, b"a write lease was dropped inside its block"), NULL)
+        else:
+            leave_lease(self.node, NULL, NULL)
+        self.let_go()
+
+    cdef void let_go(self) noexcept:
+        release(self.node)
+        release(self.opening)
+        self.node = NULL
+        self.opening = NULL
+        advance_and_unlock()
+
+    def opened(self, bint blocks_thread):
+        if not self.opening.ended.load():
+            check_wait(self.node, blocks_thread)
+        lock()
+        retain(self.opening)
+        advance_and_unlock()
+        return event_for(self.opening, None)
+
+    def withdraw(self):
+        if self.node != NULL:
+            lock()
+            withdraw_lease(self.node)
+            self.let_go()
+
+    def enter(self):
+        cdef Buffer* buffer = NULL
+        lock()
+        if self.node.held:
+            enter_lease(self.node)
+            buffer = hold_exported(self.node.buffers.front())
+        advance_and_unlock()
+        if buffer == NULL:  # the runtime was closed, or its device lost, since the lease opened
+            self.view.engine.check(self.node.name)
+        export = export_of(buffer, self.view.range.begin, self.view.nbytes, not self.node.writes)
+        self.hold = begin_hold(self.node, self.view.storage, self.view.range, self.node.writes)
+        return export
+
+    def leave(self, error, stream):
+        """End the lease once `stream`, unless it is None, has passed this point."""
+        cdef const char* name = self.node.name
+        cdef void* marker = NULL
+        try:
+            if stream is not None and self.view.engine.has_streams:
+                marker = self.view.engine.mark(name, stream)
+            else:
+                self.view.engine.check(name)
+        except BaseException as trouble:
+            self.end(trouble if error is None else error, NULL)
+            if error is None:
+                raise
+        else:
+            self.end(error, marker)
+
+    cdef int end(self, error, void* marker) except -1:
+        cdef Node* passed = NULL
+        if marker != NULL:  # first, while no Python code has run that could close the runtime
+            lock()
+            passed = await_marker(&self.view.engine.scheduler.markers, marker)
+            advance_and_unlock()
+        cdef Failure* failure = NULL
+        if error is not None and self.node.writes:
+            failure = user_failure(error, True)
+            failure.seen = True
+        end_hold(self.hold)
+        self.hold = None
+        if self.view.engine.generation != generation():
+            self.node = NULL
+            return 0
+        lock()
+        leave_lease(self.node, failure, passed)
+        release(passed)
+        self.let_go()
+        return 0

@@ -1,0 +1,147 @@
+"""Leases: operations whose body is the user's `with` block."""
+
+from abc import ABC, abstractmethod
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+from aiotensor import exchange
+from aiotensor._native.export import Export
+from aiotensor._native.lease import Claim
+from aiotensor._native.view import View
+from aiotensor.dtypes import Array, DType
+from aiotensor.errors import ClosedError
+from aiotensor.events import After
+from aiotensor.shapes import Shape
+
+Held = TypeVar("Held")
+
+
+class DeviceHandle:
+    """The device memory of a tensor, for the length of a lease. It exports DLPack."""
+
+    def __init__(self, view: View, export: Export) -> None:
+        self._leased = view
+        self._export: Export | None = export
+
+    def _bytes(self) -> Export:
+        if self._export is None:
+            raise ClosedError(f"the lease on tensor {self._leased.id} has ended; use its handle inside the block")
+        return self._export
+
+    @property
+    def shape(self) -> Shape:
+        return self._leased.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._leased.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self._leased.nbytes
+
+    @property
+    def address(self) -> tuple[int, int]:
+        """(handle, byte offset): a `cl_mem` on OpenCL; elsewhere the two add up to a pointer."""
+        return self._bytes().handle, self._bytes().offset
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.device_of(self._leased, True)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if not exchange.wants_device(self._leased, True, stream, dl_device):
+            raise BufferError("__dlpack__: a device lease gives device memory; for the host, use on_host()")
+        return exchange.as_capsule(self._leased, self._bytes(), True, max_version, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        exchange.check_cuda_array(self._leased, True)
+        return exchange.cuda_array_interface(self._leased, self._bytes())
+
+    def __repr__(self) -> str:
+        return f"<DeviceHandle shape={self.shape} dtype={self.dtype} on {self._leased.engine.name}>"
+
+
+class Lease(ABC, Generic[Held]):
+    """Queued when it is entered: `async with` awaits its turn, and plain `with` blocks the thread for it."""
+
+    def __init__(self, view: View, write: bool, after: After, stream: int | None) -> None:
+        name = "on_host" if stream is None else "on_device"
+        view.check_usable(name.encode())
+        if write and view.read_only:
+            raise ValueError(f"{name}: tensor {view.id} wraps read-only memory")
+        self._leased = view
+        self._write = write
+        self._after = after
+        self._stream = stream  # None on the host
+        self._claim: Claim | None = None
+
+    @abstractmethod
+    def _lend(self, export: Export) -> Held: ...
+
+    @abstractmethod
+    def _take_back(self) -> None: ...
+
+    def _submit(self) -> Claim:
+        if self._claim is not None:
+            raise RuntimeError("this lease is in use; call on_host() or on_device() once for each block")
+        self._claim = Claim(self._leased, self._stream is not None, self._write, self._after)
+        return self._claim
+
+    def _withdraw(self, claim: Claim) -> None:
+        self._claim = None
+        claim.withdraw()
+
+    async def __aenter__(self) -> Held:
+        claim = self._submit()
+        try:
+            await claim.opened(False)
+            return self._lend(claim.enter())
+        except BaseException:
+            self._withdraw(claim)
+            raise
+
+    def __enter__(self) -> Held:
+        claim = self._submit()
+        try:
+            claim.opened(True).wait()
+            return self._lend(claim.enter())
+        except BaseException:
+            self._withdraw(claim)
+            raise
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        claim, self._claim = self._claim, None
+        if claim is not None:
+            self._take_back()
+            claim.leave(error, self._stream)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, trace)
+
+
+class HostLease(Lease[Array]):
+    def _lend(self, export: Export) -> Array:
+        self._export = export
+        self._array = exchange.as_array(self._leased, export)
+        return self._array
+
+    def _take_back(self) -> None:
+        self._array.flags.writeable = False
+        self._export.read_only = True  # or the flag could be set again
+        del self._array, self._export
+
+
+class DeviceLease(Lease[DeviceHandle]):
+    def _lend(self, export: Export) -> DeviceHandle:
+        self._handle = DeviceHandle(self._leased, export)
+        return self._handle
+
+    def _take_back(self) -> None:
+        self._handle._export = None

@@ -1,0 +1,337 @@
+"""Tensor: a handle on a range of memory that has a host copy and a device copy."""
+
+import enum
+import math
+from collections.abc import Generator, Iterator
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+
+from aiotensor import exchange, pickling
+from aiotensor._native.event import answering
+from aiotensor._native.plan import Plan
+from aiotensor._native.recipes import Comparison
+from aiotensor._native.view import View, allocate
+from aiotensor.copying import plan_rows
+from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype, element_bytes
+from aiotensor.events import After, WaitEvent
+from aiotensor.lease import DeviceHandle, DeviceLease, HostLease, Lease
+from aiotensor.shapes import Shape, ShapeLike, as_bounds, as_integer, as_position, as_shape, reshaped
+
+
+class SyncStatus(enum.Enum):
+    """Which copy of a tensor is stale."""
+
+    NO_NEED_SYNC = 0
+    NEED_SYNC_HOST_TO_DEVICE = 1
+    NEED_SYNC_DEVICE_TO_HOST = 2
+    NEED_SYNC_DEVICE_TO_HOST_IMMEDIATELY = 3
+
+
+class Tensor:
+    """C-contiguous values in a runtime's memory. Make one with `rt.tensor`, `rt.zeros` and their kin.
+
+    A call queues an operation and returns at once; results are those of running the calls one by one.
+    Each operation takes `after=`, a WaitEvent or several. Cancelling a wait never cancels the work.
+    """
+
+    __slots__ = ("__weakref__", "_view")
+
+    def __init__(self, view: View) -> None:
+        if type(view) is not View:
+            raise TypeError("Tensor: tensors are made by a runtime; call rt.tensor(data)")
+        self._view = view
+
+    @property
+    def shape(self) -> Shape:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.size
+
+    @property
+    def itemsize(self) -> int:
+        return self._view.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.nbytes
+
+    @property
+    def byte_offset(self) -> int:
+        """Where the tensor starts in its storage."""
+        return self._view.byte_offset
+
+    @property
+    def id(self) -> int:
+        """The number that messages call this tensor by."""
+        return self._view.id
+
+    # Waiting
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._view.wait_event(self).__await__()
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Block this thread until the writes and syncs submitted so far are done."""
+        return self._view.wait_event(self).wait(timeout)
+
+    @property
+    def ready(self) -> bool:
+        """Whether the writes and syncs submitted so far are done, and no write failed."""
+        return self._view.is_ready()
+
+    @property
+    def sync_status(self) -> SyncStatus:
+        """A write makes the other side stale at the call; a sync mends that when it has finished."""
+        return SyncStatus(self._view.status())
+
+    def until(self, status: SyncStatus) -> WaitEvent[Self]:
+        """Ends when the tensor has `status`, now or next, and what brought that about has ended."""
+        if not isinstance(status, SyncStatus):
+            raise TypeError(f"until: needs a SyncStatus, got {status!r}")
+        return self._view.until(status.value, self)
+
+    # Syncing
+
+    @property
+    def auto_download(self) -> bool:
+        """Whether each device write to this storage queues its own download."""
+        return self._view.auto_download
+
+    @auto_download.setter
+    def auto_download(self, value: bool) -> None:
+        self._view.auto_download = value
+
+    def to_device(self, keep_host: bool = True, *, after: After = None) -> WaitEvent[Self]:
+        """Upload the stale bytes, and place the storage on the device, so that writes land there.
+
+        `keep_host=False` moves the whole storage and gives its host memory back.
+        """
+        return self._view.sync(True, keep_host, after, self)
+
+    def to_host(self, keep_device: bool = True, *, after: After = None) -> WaitEvent[Self]:
+        """Download the stale bytes. `keep_device=False` moves the whole storage off the device."""
+        return self._view.sync(False, keep_device, after, self)
+
+    def mark_written(self, *, on_device: bool, after: After = None) -> WaitEvent[Self]:
+        """Say that you wrote one side through an export, which makes the other side stale."""
+        return self._view.mark_written(on_device, after, self)
+
+    # Reading and writing
+
+    def numpy(self, out: Array | None = None, *, after: After = None) -> WaitEvent[Array]:
+        """The values at this point, in an array of your own. `out` is borrowed until the work has ended."""
+        view = self._view
+        if out is None:
+            out = np.empty(view.shape, view.dtype)
+        elif not isinstance(out, np.ndarray):
+            raise TypeError(f"numpy: out must be a NumPy array, got {type(out).__name__}")
+        elif (out.shape, out.dtype) != (view.shape, view.dtype):
+            raise ValueError(f"numpy: out is {out.shape} {out.dtype}, but the tensor is {view.shape} {view.dtype}")
+        elif not (out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError("numpy: out must be C-contiguous and writable")
+        plan = Plan(view.engine, b"numpy", after)
+        plan.copy(out, view)
+        return plan.submit(out)
+
+    def copy_from(
+        self, source: Any, *, index: Any = None, source_index: Any = None, after: After = None
+    ) -> WaitEvent[Self]:
+        """Copy from a tensor or array of the same shape, converting as `ndarray.astype` does.
+
+        `index` and `source_index` pick rows of axis 0. The two may overlap. An array is borrowed until the
+        work has ended, even if the wait is cancelled: do not change it.
+        """
+        view = self._view
+        plan = Plan(view.engine, b"copy_from", after)
+        if type(source) is Tensor:
+            source = source._view
+        else:
+            source = exchange.as_source("copy_from", view.engine, source, view.dtype)
+        if index is not None or source_index is not None:
+            plan_rows(plan, view, source, index, source_index)
+        elif source.shape == view.shape:
+            plan.copy(view, source)
+        else:
+            raise ValueError(f"copy_from: the source has shape {source.shape}, but the tensor has {view.shape}")
+        return plan.submit(self)
+
+    def clear(self, *, after: After = None) -> WaitEvent[Self]:
+        """Set every byte to zero."""
+        plan = Plan(self._view.engine, b"clear", after)
+        plan.fill(self._view, b"\0")
+        return plan.submit(self)
+
+    def fill(self, value: Any, *, after: After = None) -> WaitEvent[Self]:
+        """Set every element to `value`."""
+        plan = Plan(self._view.engine, b"fill", after)
+        plan.fill(self._view, element_bytes("fill", value, self._view.dtype))
+        return plan.submit(self)
+
+    def free(self, *, after: After = None) -> WaitEvent[None]:
+        """Give up the whole storage, after earlier operations. Exported arrays stay valid."""
+        return self._view.free(after)
+
+    def clone(self, *, after: After = None) -> "Tensor":
+        """A new tensor with the values at this point, placed as this one is."""
+        return self._copy(b"clone", self._view.dtype, after)
+
+    def astype(self, dtype: DTypeLike, *, after: After = None) -> "Tensor":
+        """A new tensor with the values converted as `ndarray.astype` does, placed as this one is."""
+        return self._copy(b"astype", as_dtype("astype", dtype), after)
+
+    def _copy(self, name: bytes, dtype: DType, after: After) -> "Tensor":
+        view = self._view
+        plan = Plan(view.engine, name, after)
+        copy = allocate(view.engine, view.shape, dtype, view.on_device)
+        plan.copy(copy, view)
+        plan.submit(None)
+        return Tensor(copy)
+
+    def on_host(self, write: bool = False, *, after: After = None) -> Lease[Array]:
+        """A lease on the host copy, as an array. It syncs first, and conflicting operations wait for it.
+
+        A cancelled entry changes nothing. An exception that leaves a write lease fails the range.
+        """
+        return HostLease(self._view, write, after, None)
+
+    def on_device(self, write: bool = False, stream: Any = None, *, after: After = None) -> Lease[DeviceHandle]:
+        """A lease on the device copy. It ends when `stream` (None: the default one) has passed the block."""
+        return DeviceLease(self._view, write, after, exchange.stream_handle("on_device", stream))
+
+    # Aliases
+
+    def view(self, shape: ShapeLike, dtype: DTypeLike = None, byte_offset: int = 0) -> "Tensor":
+        """An alias for some of this tensor's bytes, from `byte_offset` on."""
+        parent = self._view
+        parent.check_usable(b"view")
+        dtype = parent.dtype if dtype is None else as_dtype("view", dtype)
+        shape = as_shape("view", shape, dtype.itemsize)
+        start = as_integer("view", "byte_offset", byte_offset)
+        stop = start + math.prod(shape) * dtype.itemsize
+        if start < 0 or stop > parent.nbytes:
+            raise ValueError(
+                f"view: bytes {start}..{stop} do not fit in a tensor of {parent.nbytes} bytes "
+                f"(shape {parent.shape}, {parent.dtype})"
+            )
+        if (parent.byte_offset + start) % dtype.alignment:
+            raise ValueError(
+                f"view: byte {parent.byte_offset + start} of the storage is misaligned for {dtype}, "
+                f"which must start at a multiple of {dtype.alignment}"
+            )
+        return Tensor(parent.alias(shape, dtype, start))
+
+    def reshape(self, shape: ShapeLike) -> "Tensor":
+        """An alias with another shape, in which one dimension may be -1."""
+        view = self._view
+        view.check_usable(b"reshape")
+        return Tensor(view.alias(reshaped(shape, view.shape, view.itemsize), view.dtype, 0))
+
+    def __len__(self) -> int:
+        if not self._view.shape:
+            raise TypeError("a 0-d tensor has no rows")
+        return self._view.shape[0]
+
+    def __bool__(self) -> bool:
+        return True  # a handle, whatever its length or values
+
+    def __getitem__(self, key: SupportsIndex | slice) -> "Tensor":
+        view = self._view
+        view.check_usable(b"index")
+        if not view.shape:
+            raise IndexError("index: a 0-d tensor has no rows")
+        rows, shape = view.shape[0], view.shape[1:]
+        row_bytes = math.prod(shape) * view.itemsize
+        if isinstance(key, slice):
+            start, stop = as_bounds("index", key, rows)
+            shape = (stop - start, *shape)
+        else:
+            start = as_position("index", key, rows)
+        return Tensor(view.alias(shape, view.dtype, start * row_bytes))
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[row] for row in range(len(self)))
+
+    def assign(self, other: "Tensor") -> Self:
+        """Point this one handle at `other`'s storage, shape and dtype. Nothing is copied."""
+        view = _view_of("assign", other)
+        view.check_usable(b"assign")
+        self._view = view
+        return self
+
+    def is_alias(self, other: "Tensor") -> bool:
+        """Whether the two have the same bytes, shape and dtype."""
+        return _identity(self._view) == _identity(_view_of("is_alias", other))
+
+    def equals(self, other: "Tensor", *, after: After = None) -> WaitEvent[bool]:
+        """Whether the two have the same shape, dtype and values at this point. NaN differs from NaN."""
+        view, theirs = self._view, _view_of("equals", other)
+        theirs.check_usable(b"equals")
+        if (view.shape, view.dtype) != (theirs.shape, theirs.dtype):
+            view.check_usable(b"equals")
+            return Plan(view.engine, b"equals", after).submit(False)
+        expected = np.empty(view.shape, view.dtype)
+        comparison = Comparison(expected)
+        plan = Plan(view.engine, b"equals", other.numpy(expected, after=after))
+        plan.run(comparison, None, view, 0, view.size)
+        return answering(plan.submit(comparison))
+
+    # Exports
+
+    def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
+        array = exchange.as_array(self._view, self._view.export(b"np.asarray", False))
+        return np.array(array, dtype=dtype, copy=copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.device_of(self._view, self._view.on_device)
+
+    def __dlpack__(
+        self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        view = self._view
+        on_device = exchange.wants_device(view, view.on_device, stream, dl_device)
+        return exchange.as_capsule(view, view.export(b"__dlpack__", on_device), on_device, max_version, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        view = self._view
+        exchange.check_cuda_array(view, view.on_device)
+        return exchange.cuda_array_interface(view, view.export(b"__cuda_array_interface__", True))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return pickling.reduce(exchange.as_array(self._view, self._view.export(b"pickle", False)), protocol)
+
+    def __repr__(self) -> str:
+        head = f"Tensor(id={self.id}, shape={self.shape}, dtype={self.dtype}"
+        try:
+            status = self.sync_status.name
+        except RuntimeError:
+            return f"{head}, closed)"
+        return f"{head}, {status}, {_values(self._view)})"
+
+
+def _view_of(operation: str, tensor: Tensor) -> View:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{operation}: needs a Tensor, got {type(tensor).__name__}")
+    return tensor._view
+
+
+def _identity(view: View) -> tuple[object, ...]:
+    return view.storage_id, view.byte_offset, view.shape, view.dtype
+
+
+def _values(view: View) -> str:
+    export = view.peek()
+    if export is None:
+        return "not ready on the host"
+    return np.array2string(exchange.as_array(view, export), threshold=30, separator=", ", prefix=" " * 6)
