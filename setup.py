@@ -20,7 +20,15 @@ def extension(source: Path) -> Extension:
         include_dirs=[str(NATIVE)],
         depends=[header for header in HEADERS if Path(header).parent == source.parent],
         # No contraction: a fused multiply-add rounds once where NumPy rounds twice.
-        extra_compile_args=["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-pthread"],
+        # Cython writes converters for structs that it then does not call.
+        extra_compile_args=[
+            "-std=c++17",
+            "-O2",
+            "-g0",
+            "-ffp-contract=off",
+            "-pthread",
+            "-Wno-unused-function",
+        ],
         extra_link_args=["-pthread"],
     )
 

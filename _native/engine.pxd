@@ -1,11 +1,8 @@
-cimport cython
-
 from aiotensor._native.event cimport WaitEvent
 from aiotensor._native.graph cimport Node
 from aiotensor._native.scheduler cimport Call, Scheduler
 
 
-@cython.no_gc
 cdef class Engine:
     cdef Scheduler* scheduler
     cdef int generation

@@ -2,6 +2,7 @@
 
 import weakref
 
+cimport cython
 from libc.stdint cimport uintptr_t
 
 from aiotensor._native.devices.device cimport Backend, Device

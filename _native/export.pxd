@@ -1,9 +1,6 @@
-cimport cython
-
 from aiotensor._native.memory cimport Buffer
 
 
-@cython.no_gc
 cdef class Export:
     cdef Buffer* buffer
     cdef size_t start

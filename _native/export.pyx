@@ -1,5 +1,6 @@
 """Bytes that have left the runtime's control. They stay out of the pool for as long as anybody has them."""
 
+cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 
 from aiotensor._native.graph cimport advance_and_unlock

@@ -129,7 +129,7 @@ cdef void end_lease(Node* node) noexcept nogil:
     cdef LeaseNode* lease = <LeaseNode*>node
     if lease.opened.unmet:
         lease.opened.inherited = lease.inherited
-        resolve(lease.opened, NULL if lease.failure == NULL else share_failure(lease.failure))
+        resolve(lease.opened, share_failure(lease.failure) if lease.failure != NULL else NULL)
     if lease.withdrawn and not lease.relied_on:
         drop_failure(lease.failure)
         lease.failure = NULL
@@ -168,12 +168,12 @@ cdef void leave_lease(LeaseNode* lease, Failure* failure, Node* marker) noexcept
 
 
 cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
-    cdef Range range = Range(saved.begin, saved.end)
+    cdef Range covered = Range(saved.begin, saved.end)
     cdef int side
-    for side in (0, 1):
+    for side in range(2):
         if lease.storage.departures[side] != lease.departures[side]:  # an earlier move has ended since
             forget_side(saved, side)
-    cdef Span* span = cut(lease.storage, range)
+    cdef Span* span = cut(lease.storage, covered)
     while span != NULL:
         if span.writer == lease and span.readers.empty():
             clear_span(span)
@@ -181,7 +181,7 @@ cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
             add_reader(span, lease)
         elif span.writer == lease:
             lease.relied_on = True
-        span = following(span, range)
+        span = following(span, covered)
 
 
 cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:

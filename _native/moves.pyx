@@ -29,24 +29,19 @@ cdef void add_part(Job* job, Move* move, Buffer* source, size_t first, size_t st
     if source != NULL and &source.memory.agenda != job.lanes.agenda:
         if not source.present and source.grant == NULL:  # another runtime's, and never written
             return
+    cdef Place written = Place(NULL, move.target.offset + first * recipe.target_size)
+    cdef Place read = Place(source, move.source.offset + first * recipe.source_size)
+    if target != NULL:
+        written.buffer = target.buffers[<int>target.home]
     if first < stop:
-        add_step(job, Step(
-            recipe,
-            Place(
-                NULL if target == NULL else target.buffers[<int>target.home],
-                move.target.offset + first * recipe.target_size,
-            ),
-            Place(source, move.source.offset + first * recipe.source_size),
-            move.position + first,
-            stop - first,
-        ))
+        add_step(job, Step(recipe, written, read, move.position + first, stop - first))
 
 
 cdef void add_steps(Job* job, Move* move) noexcept nogil:
     """One step for each run of the source that is read from the same buffer."""
     cdef Storage* source = move.source.storage
     cdef Range range = source_range(move)
-    cdef Span* span = NULL if source == NULL else find(source, range)
+    cdef Span* span = find(source, range) if source != NULL else NULL
     cdef Buffer* buffer = NULL
     cdef Buffer* chosen
     cdef size_t stop, first = 0

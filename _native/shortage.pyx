@@ -22,7 +22,7 @@ cdef string readable(size_t nbytes) noexcept nogil:
         amount /= 1024
         prefixes += 1
     snprintf(text, sizeof(text), "%zu bytes (%.4g %ciB)", nbytes, amount, prefixes[0])
-    return string(text)
+    return string(&text[0])
 
 
 cdef bint is_larger(Buffer* one, Buffer* other) noexcept nogil:
@@ -84,4 +84,4 @@ cdef Failure* timed_out(Grant* grant, int side) noexcept nogil:
         "which the system refused, " if grant.starved else "", grant.memory.timeout,
     )
     cdef const char* name = grant.dependents.front().node.name
-    return shortage(grant.memory, side, name, grant.needs.nbytes[side], string(why))
+    return shortage(grant.memory, side, name, grant.needs.nbytes[side], string(&why[0]))

@@ -2,7 +2,7 @@
 
 import atexit
 
-from libc.errno cimport ECANCELED
+from libc.errno cimport EAGAIN
 from libc.signal cimport SIGBUS, SIGSEGV
 from libcpp.list cimport list as linked_list
 from libcpp.vector cimport vector
@@ -134,7 +134,7 @@ cdef Failure* start_thread(
     const char* name, Routine routine, void* argument, Condition* condition
 ) noexcept nogil:
     if process.stopping:
-        return system_failure(ECANCELED, name)
+        return system_failure(EAGAIN, name)
     join_all()
     cdef Thread* thread = new Thread()
     thread.name = name

@@ -1,11 +1,9 @@
-cimport cython
 from libc.stdint cimport uint64_t
 
 from aiotensor._native.engine cimport Engine
 from aiotensor._native.storage cimport Range, Storage
 
 
-@cython.no_gc
 cdef class View:
     cdef Storage* storage
     cdef View root  # None for the view that owns the storage

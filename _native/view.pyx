@@ -1,5 +1,6 @@
 """A range of a storage with a shape and a dtype. Its arguments have been checked by `Tensor`."""
 
+cimport cython
 from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
@@ -290,7 +291,7 @@ def wrap_address(
     if span != NULL:
         span.written = True
         span.current = bit(storage.home)
-        span.writer = NULL if written is None else retain(written.node)
+        span.writer = retain(written.node) if written is not None else NULL
     advance_and_unlock()
     return view
 

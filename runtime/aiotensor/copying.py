@@ -21,7 +21,9 @@ def plan_rows(plan: Plan, target: View, source: View | Array, index: Any, source
     target_rows = as_rows("copy_from", "index", index, target.shape[0])
     source_rows = as_rows("copy_from", "source_index", source_index, source.shape[0])
     if len(target_rows) != len(source_rows):
-        raise ValueError(f"copy_from: {len(source_rows)} rows to copy from, but {len(target_rows)} to copy to")
+        raise ValueError(
+            f"copy_from: {len(source_rows)} rows to copy from, but {len(target_rows)} to copy to"
+        )
     if index is not None:
         # Of the copies to one row the last wins, as in NumPy. Sorting also brings neighbours together.
         target_rows, last = np.unique(target_rows[::-1], return_index=True)
@@ -39,7 +41,9 @@ def plan_stack(plan: Plan, engine: Engine, samples: Iterable[Any], pad_value: An
         if source.dtype != dtype and as_dtype("stack", source.dtype) != dtype:
             raise TypeError(f"stack: sample {position} is {source.dtype}, but sample 0 is {dtype}")
         if source.shape != shape and not (padded and source.shape and source.shape[1:] == shape[1:]):
-            remedy = "Only the first axis can be padded" if padded else "Pass pad_value= to pad the first axis"
+            remedy = (
+                "Only the first axis can be padded" if padded else "Pass pad_value= to pad the first axis"
+            )
             raise ValueError(
                 f"stack: sample {position} has shape {source.shape}, but sample 0 has {shape}. {remedy}"
             )

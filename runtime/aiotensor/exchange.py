@@ -51,7 +51,7 @@ def _wrap_foreign(operation: str, engine: Engine, producer: Any) -> Array | View
     foreign = _consume(producer)
     dtype = from_dlpack_element(operation, foreign.element)
     if foreign.device[0] in _HOST_TYPES:
-        return np.ndarray(foreign.shape, dtype, foreign, foreign.below, foreign.strides)
+        return np.ndarray(foreign.shape, dtype, memoryview(foreign), foreign.below, foreign.strides)
     if foreign.device != engine.dlpack_device or not engine.pointers:
         raise ValueError(
             f"{operation}: the array is on DLPack device {foreign.device}, which {engine.name!r} cannot reach"
@@ -128,7 +128,8 @@ def wrap(engine: Engine, data: Any) -> View:
 
 
 def as_array(view: View, export: Export) -> Array:
-    return np.ndarray(view.shape, view.dtype, export)
+    memory: Any = export  # not through a memoryview, which would outlast a lease's right to write
+    return np.ndarray(view.shape, view.dtype, memory)
 
 
 def device_of(view: View, on_device: bool) -> tuple[int, int]:
@@ -139,7 +140,9 @@ def wants_device(view: View, on_device: bool, stream: Any, dl_device: Any) -> bo
     """Check a consumer's arguments, and say which side they ask for. `on_device` is the side on offer."""
     if dl_device is not None and (wanted := tuple(map(int, dl_device))) != device_of(view, on_device):
         if wanted not in (CPU, view.engine.dlpack_device):
-            raise BufferError(f"__dlpack__: a tensor of {view.engine.name!r} cannot be given on device {wanted}")
+            raise BufferError(
+                f"__dlpack__: a tensor of {view.engine.name!r} cannot be given on device {wanted}"
+            )
         on_device = wanted != CPU
     # Exported data is complete, so there is nothing for a valid stream to wait for.
     if device_of(view, on_device)[0] == CUDA:
@@ -180,7 +183,9 @@ def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, co
 def check_cuda_array(view: View, on_device: bool) -> None:
     # An AttributeError, because consumers look for the interface with hasattr.
     if device_of(view, on_device)[0] != CUDA or view.dtype.kind not in "biufc" or view.dtype.isbuiltin == 2:
-        raise AttributeError("__cuda_array_interface__ needs a NumPy dtype and a tensor placed on a CUDA device")
+        raise AttributeError(
+            "__cuda_array_interface__ needs a NumPy dtype and a tensor placed on a CUDA device"
+        )
 
 
 def cuda_array_interface(view: View, export: Export) -> dict[str, Any]:

@@ -25,7 +25,9 @@ class DeviceHandle:
 
     def _bytes(self) -> Export:
         if self._export is None:
-            raise ClosedError(f"the lease on tensor {self._leased.id} has ended; use its handle inside the block")
+            raise ClosedError(
+                f"the lease on tensor {self._leased.id} has ended; use its handle inside the block"
+            )
         return self._export
 
     @property

@@ -106,7 +106,9 @@ class Runtime:
         plan.submit(None)
         return Tensor(view)
 
-    def tensor(self, data: Any, dtype: DTypeLike = None, *, on_device: bool = False, after: After = None) -> Tensor:
+    def tensor(
+        self, data: Any, dtype: DTypeLike = None, *, on_device: bool = False, after: After = None
+    ) -> Tensor:
         """A copy of a tensor, array, list or scalar, of any layout.
 
         An array is borrowed until the tensor is ready: do not change it before you have awaited the tensor.

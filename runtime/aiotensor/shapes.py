@@ -47,7 +47,9 @@ def as_shape(operation: str, given: ShapeLike, itemsize: int) -> Shape:
     if shape and min(shape) < 0:
         raise ValueError(f"{operation}: shape {shape} has a negative dimension")
     if math.prod(filter(None, shape)) * itemsize > MOST_BYTES:
-        raise ValueError(f"{operation}: shape {shape} of {itemsize}-byte elements is too large (over 2**62 bytes)")
+        raise ValueError(
+            f"{operation}: shape {shape} of {itemsize}-byte elements is too large (over 2**62 bytes)"
+        )
     return shape
 
 

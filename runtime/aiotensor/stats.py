@@ -30,9 +30,11 @@ class Stats:
     pending: int
 
     def __str__(self) -> str:
-        rows = [("", "in use", "reserved", "peak", "limit", "waiting")]
+        rows: list[tuple[str, ...]] = [("", "in use", "reserved", "peak", "limit", "waiting")]
         for name, pool in (("host", self.host), ("device", self.device)):
-            rows.append((name, *map(_size, (pool.in_use, pool.reserved, pool.peak, pool.limit)), str(pool.waiting)))
+            rows.append(
+                (name, *map(_size, (pool.in_use, pool.reserved, pool.peak, pool.limit)), str(pool.waiting))
+            )
         lines = [f"{name:<6}" + "".join(f"{cell:>11}" for cell in cells) for name, *cells in rows]
         lines.append(
             f"{_size(self.bytes_to_device)} to the device, {_size(self.bytes_to_host)} to the host, "

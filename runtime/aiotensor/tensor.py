@@ -137,7 +137,9 @@ class Tensor:
         elif not isinstance(out, np.ndarray):
             raise TypeError(f"numpy: out must be a NumPy array, got {type(out).__name__}")
         elif (out.shape, out.dtype) != (view.shape, view.dtype):
-            raise ValueError(f"numpy: out is {out.shape} {out.dtype}, but the tensor is {view.shape} {view.dtype}")
+            raise ValueError(
+                f"numpy: out is {out.shape} {out.dtype}, but the tensor is {view.shape} {view.dtype}"
+            )
         elif not (out.flags.c_contiguous and out.flags.writeable):
             raise ValueError("numpy: out must be C-contiguous and writable")
         plan = Plan(view.engine, b"numpy", after)
@@ -163,7 +165,9 @@ class Tensor:
         elif source.shape == view.shape:
             plan.copy(view, source)
         else:
-            raise ValueError(f"copy_from: the source has shape {source.shape}, but the tensor has {view.shape}")
+            raise ValueError(
+                f"copy_from: the source has shape {source.shape}, but the tensor has {view.shape}"
+            )
         return plan.submit(self)
 
     def clear(self, *, after: After = None) -> WaitEvent[Self]:
@@ -205,7 +209,9 @@ class Tensor:
         """
         return HostLease(self._view, write, after, None)
 
-    def on_device(self, write: bool = False, stream: Any = None, *, after: After = None) -> Lease[DeviceHandle]:
+    def on_device(
+        self, write: bool = False, stream: Any = None, *, after: After = None
+    ) -> Lease[DeviceHandle]:
         """A lease on the device copy. It ends when `stream` (None: the default one) has passed the block."""
         return DeviceLease(self._view, write, after, exchange.stream_handle("on_device", stream))
 

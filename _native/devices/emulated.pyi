@@ -1,0 +1,3 @@
+from aiotensor._native.devices.device import Backend
+
+def open_device() -> Backend: ...
