@@ -1,0 +1,102 @@
+"""The header of a .npy file: NumPy's parser, and the checks that it leaves out."""
+
+import io
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.lib import format as npy_format
+
+from aiotensor.errors import FormatError
+from aiotensor.files.mistakes import SAMPLE_BYTES, wrong_format
+
+MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header
+MAX_DIMENSIONS = 64
+
+_LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
+
+
+@dataclass(frozen=True, slots=True)
+class NpyHeader:
+    """What a .npy file holds. `dtype` keeps the file's byte order."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    fortran_order: bool
+    data_offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_header(file: BinaryIO, name: str, size: int) -> NpyHeader:
+    """Reads the header of a .npy file or archive member of `size` bytes, and leaves `file` at the data.
+
+    `file` must be at its start. Raises `FormatError`, with `name` and the cause, unless the header is
+    sound and the data that it describes ends where the file does. Every dtype but objects passes.
+    """
+    magic = file.read(npy_format.MAGIC_LEN)
+    if not magic.startswith(npy_format.MAGIC_PREFIX):
+        start = magic + file.read(SAMPLE_BYTES)
+        raise wrong_format(name, "a .npy file", start, f"it starts with {magic!r}, not with NumPy's magic")
+    magic += _read_exactly(file, name, npy_format.MAGIC_LEN - len(magic))
+    version = npy_format.read_magic(io.BytesIO(magic))
+    if version not in _LENGTH_BYTES:
+        raise FormatError(f"{name}: .npy version {version[0]}.{version[1]} is not one of 1.0, 2.0 and 3.0")
+    length = int.from_bytes(_read_exactly(file, name, _LENGTH_BYTES[version]), "little")
+    if length > MAX_HEADER_BYTES:
+        raise FormatError(f"{name}: its header claims {length} bytes, over the limit of {MAX_HEADER_BYTES}")
+    shape, fortran_order, dtype = _parse(_read_exactly(file, name, length), name, version)
+    if dtype.hasobject:
+        raise FormatError(
+            f"{name} holds pickled Python objects, which are never unpickled; save numeric arrays instead"
+        )
+    if dtype.subdtype is not None:
+        raise FormatError(f"{name}: its header is damaged: the dtype {dtype} has a shape of its own")
+    check_shape(name, shape, dtype.itemsize)
+    header = NpyHeader(shape, dtype, fortran_order, len(magic) + _LENGTH_BYTES[version] + length)
+    _check_size(name, header, size)
+    return header
+
+
+def check_shape(name: str, shape: tuple[int, ...], itemsize: int) -> None:
+    """Raises `FormatError` for a shape that no array can have, even an empty one."""
+    if len(shape) > MAX_DIMENSIONS:
+        raise FormatError(f"{name}: it has {len(shape)} dimensions, over the limit of {MAX_DIMENSIONS}")
+    if any(type(length) is not int or length < 0 for length in shape):
+        raise FormatError(f"{name}: the shape {shape} must be whole numbers, none of them negative")
+    if math.prod(length or 1 for length in shape) * max(itemsize, 1) > sys.maxsize:
+        raise FormatError(f"{name}: its shape overflows 64 bits")
+
+
+def _read_exactly(file: BinaryIO, name: str, count: int) -> bytes:
+    data = file.read(count)
+    if len(data) < count:
+        raise FormatError(f"{name} is truncated: it ends inside its header")
+    return data
+
+
+def _parse(text: bytes, name: str, version: tuple[int, int]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    try:
+        if version == (3, 0):
+            # NumPy has no public reader for 3.0, which is 2.0 in UTF-8. Escaped, the literal means the same.
+            text = text.decode().encode("ascii", "backslashreplace")
+        stream = io.BytesIO(len(text).to_bytes(4, "little") + text)
+        return npy_format.read_array_header_2_0(stream, max_header_size=len(text))
+    except Exception as error:  # NumPy passes on whatever ast, tokenize and dtype() raise
+        raise FormatError(f"{name}: its header is damaged: {str(error)[:200]}") from None
+
+
+def _check_size(name: str, header: NpyHeader, size: int) -> None:
+    there = size - header.data_offset
+    needs = f"shape {header.shape} of {header.dtype} takes {header.nbytes} bytes"
+    if there < header.nbytes:
+        raise FormatError(f"{name} is truncated: {needs}, but only {there} follow the header")
+    if there > header.nbytes:
+        raise FormatError(
+            f"{name} is inconsistent: {needs}, but {there} follow the header; "
+            "if several arrays were saved to it, give each a file of its own"
+        )
