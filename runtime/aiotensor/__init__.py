@@ -1,6 +1,8 @@
 """An asyncio runtime for tensor memory."""
 
 from aiotensor.backends import Device, devices
+from aiotensor.data.convert import Convert
+from aiotensor.data.loader import DataLoader
 from aiotensor.data.pipeline import Pipeline, PipelineStats, StageStats
 from aiotensor.errors import (
     ClosedError,
@@ -21,6 +23,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ClosedError",
+    "Convert",
+    "DataLoader",
     "DeadlockError",
     "DependencyError",
     "Device",

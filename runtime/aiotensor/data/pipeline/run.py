@@ -135,8 +135,11 @@ class Run:
         if error is not None:
             raise error
 
+    def has_closed(self) -> bool:
+        return self._supervisor.done() and self._supervisor not in _supervisors
+
     async def _wait_closed(self, timeout: float | None) -> None:
-        while not self._supervisor.done() or self._supervisor in _supervisors:
+        while not self.has_closed():
             _, pending = await asyncio.wait([self._supervisor], timeout=timeout)
             if pending:
                 return

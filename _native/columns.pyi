@@ -1,0 +1,41 @@
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+from typing_extensions import disjoint_base
+
+from aiotensor._native.engine import Engine
+from aiotensor._native.kernels.gather import RowConversion
+from aiotensor._native.recipes import Procedure
+from aiotensor._native.view import View
+
+@disjoint_base
+class Column:
+    sample_shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    def __new__(
+        cls,
+        arrays: list[np.ndarray[Any, Any]],
+        conversion: RowConversion,
+        sample_shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        samples: bool,
+    ) -> Self: ...
+
+@disjoint_base
+class Itinerary:
+    @staticmethod
+    def of_epoch(
+        length: int, rank: int, world_size: int, shuffled: bool, seed: int, epoch: int
+    ) -> Itinerary: ...
+    @staticmethod
+    def of_rows(rows: Iterable[int]) -> Itinerary: ...
+    def rows(self, position: int, count: int) -> list[int]: ...
+
+@disjoint_base
+class ColumnGather(Procedure):
+    def __new__(cls, column: Column, itinerary: Itinerary) -> Self: ...
+
+def submit_batch(
+    engine: Engine, gathers: list[ColumnGather], position: int, counts: int | list[int], only_if_free: bool
+) -> list[View] | None: ...
