@@ -127,6 +127,21 @@ cdef class View:
             self.storage.auto_download = value
         self.engine.finish(&call, None)
 
+    @property
+    def owner(self):
+        """What keeps wrapped memory alive, or None."""
+        if not self.storage.wrapped or is_freed(self.storage):
+            return None
+        return <object>self.storage.buffers[0].owner
+
+    def has_memory(self, bint on_device):
+        """Whether the storage holds, or has asked for, memory on that side."""
+        lock()
+        cdef Buffer* buffer = self.storage.buffers[<int>side_of(on_device)]
+        cdef bint has = buffer != NULL and (buffer.present or buffer.grant != NULL)
+        advance_and_unlock()
+        return has
+
     def check_usable(self, bytes name):
         cdef Call call
         enter(self, &call, name)
