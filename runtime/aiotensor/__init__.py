@@ -1,6 +1,7 @@
 """An asyncio runtime for tensor memory."""
 
 from aiotensor.backends import Device, devices
+from aiotensor.contiguous import ContiguousTensorsHandle, combine_tensor_list_contiguous
 from aiotensor.data.convert import Convert
 from aiotensor.data.loader import DataLoader
 from aiotensor.data.pipeline import Pipeline, PipelineStats, StageStats
@@ -18,11 +19,13 @@ from aiotensor.lease import DeviceHandle
 from aiotensor.runtime import Runtime
 from aiotensor.stats import PoolStats, Stats
 from aiotensor.tensor import SyncStatus, Tensor
+from aiotensor.tensor_array import TensorArray
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ClosedError",
+    "ContiguousTensorsHandle",
     "Convert",
     "DataLoader",
     "DeadlockError",
@@ -41,7 +44,9 @@ __all__ = [
     "Stats",
     "SyncStatus",
     "Tensor",
+    "TensorArray",
     "WaitEvent",
+    "combine_tensor_list_contiguous",
     "devices",
     "run",
 ]

@@ -65,6 +65,11 @@ def from_dlpack_element(operation: str, element: tuple[int, int]) -> DType:
     return _BY_ELEMENT[element]
 
 
+def kind_rank(dtype: DType) -> int:
+    """Booleans, integers, reals and complex numbers in that order: each kind holds those before it."""
+    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
+
+
 def element_bytes(operation: str, value: Any, dtype: DType) -> bytes:
     """One number, as an element of `dtype`."""
     given = np.asarray(value)

@@ -1,0 +1,230 @@
+"""Many tensors moved into one block, so that they cross to the device in one transfer."""
+
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+
+from aiotensor._native.plan import Plan
+from aiotensor._native.view import View, allocate
+from aiotensor.dtypes import DType
+from aiotensor.errors import OutOfMemoryError
+from aiotensor.events import After
+from aiotensor.shapes import as_bounds, as_integer, as_position, as_shape
+from aiotensor.tensor import Tensor
+
+_ALIGNMENT = 512
+_NAME = "combine_tensor_list_contiguous"
+
+
+def combine_tensor_list_contiguous(
+    tensors: Iterable[Tensor], enable_mem_align: bool = True, *, after: After = None
+) -> "ContiguousTensorsHandle":
+    """Move whole, owned tensors into one block, and point each of them at its slot there.
+
+    Slots are rounded up to 512 bytes with zeros; `enable_mem_align=False` leaves no gaps. The block is on the
+    device if all the tensors are. They may be used at once, but their old storage is freed, so earlier views
+    of them raise. A refused call changes nothing, and cancelling a wait does not stop the move.
+    """
+    return ContiguousTensorsHandle(tensors, enable_mem_align, after=after)
+
+
+class ContiguousTensorsHandle:
+    """A block made by `combine_tensor_list_contiguous`. Indices count its elements, padding included.
+
+    Awaiting it waits for the writes and syncs submitted so far. Its slices are aliases that own the block.
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor], enable_mem_align: bool = True, *, after: After = None
+    ) -> None:
+        members = _as_members(tensors)
+        views = [tensor._view for tensor in members]
+        _check_movable(views)
+        self._sizes = [view.nbytes for view in views]
+        self._dtypes = [view.dtype for view in views]
+        self._offsets = _lay_out(views, enable_mem_align)
+        self._block = _allocate_block(views, self._offsets[-1])
+        self._tensor = Tensor(self._block)
+
+        slots = [
+            self._block.alias(view.shape, view.dtype, offset)
+            for view, offset in zip(views, self._offsets, strict=False)
+        ]
+        _copy_in(self._block, views, slots, self.after_padding_sizes, after)
+        for tensor, view, slot in zip(members, views, slots, strict=True):
+            tensor._view = slot
+            view.free(None)
+
+    @property
+    def tensor(self) -> Tensor:
+        """The whole block, 1-D, in the tensors' dtype, or uint8 if they have several."""
+        return self._tensor
+
+    @property
+    def before_padding_sizes(self) -> list[int]:
+        """The bytes of each tensor."""
+        return list(self._sizes)
+
+    @property
+    def after_padding_sizes(self) -> list[int]:
+        """The bytes of each slot."""
+        return [stop - start for start, stop in itertools.pairwise(self._offsets)]
+
+    @property
+    def total_padding_size(self) -> int:
+        """The bytes of the whole block: the sum of `after_padding_sizes`."""
+        return self._offsets[-1]
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._block.wait_event(self).__await__()
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Block this thread until the writes and syncs submitted so far are done."""
+        return self._block.wait_event(self).wait(timeout)
+
+    def __len__(self) -> int:
+        return self._block.size
+
+    def __getitem__(self, key: SupportsIndex | slice) -> Tensor:
+        if isinstance(key, slice):
+            start, stop = as_bounds("index", key, len(self))
+        else:
+            start = as_position("index", key, len(self))
+            stop = start + 1
+        itemsize = self._block.itemsize
+        return self._slice(b"index", start * itemsize, stop * itemsize, self._block.dtype)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def slice_by_tensor_index(
+        self, start: SupportsIndex | None = None, end: SupportsIndex | None = None
+    ) -> Tensor:
+        """A 1-D alias of tensors `start` to `end`, with the padding between them but not that after them.
+
+        `start` alone means that one tensor, and no argument means all. It is uint8 if their dtypes differ.
+        """
+        name, count = "slice_by_tensor_index", len(self._sizes)
+        if start is not None and end is None:
+            first = as_position(name, start, count)
+            stop = first + 1
+        else:
+            first = 0 if start is None else _as_boundary(name, "start", start, count)
+            stop = count if end is None else _as_boundary(name, "end", end, count)
+        begin = self._offsets[first]
+        if stop <= first:
+            return self._slice(name.encode(), begin, begin, self._block.dtype)
+        last = self._offsets[stop - 1] + self._sizes[stop - 1]
+        return self._slice(name.encode(), begin, last, _common_dtype(self._dtypes[first:stop]))
+
+    def _slice(self, operation: bytes, start: int, stop: int, dtype: DType) -> Tensor:
+        self._block.check_usable(operation)
+        return Tensor(self._block.alias(((stop - start) // dtype.itemsize,), dtype, start))
+
+    def __repr__(self) -> str:
+        return (
+            f"ContiguousTensorsHandle({len(self._sizes)} tensors, {sum(self._sizes)} bytes in a block of "
+            f"{self.total_padding_size}, {Tensor(self._block)})"
+        )
+
+
+def _as_boundary(operation: str, name: str, given: Any, count: int) -> int:
+    boundary = as_integer(operation, name, given)
+    if not -count <= boundary <= count:
+        raise IndexError(f"{operation}: {name}={boundary} is out of range for {count} tensors")
+    return boundary + count if boundary < 0 else boundary
+
+
+def _common_dtype(dtypes: list[DType]) -> DType:
+    return dtypes[0] if len(set(dtypes)) == 1 else np.dtype(np.uint8)
+
+
+def _as_members(given: Iterable[Tensor]) -> list[Tensor]:
+    if isinstance(given, Tensor) or not isinstance(given, Iterable):
+        raise TypeError(f"{_NAME}: needs a list of tensors, got {type(given).__name__}")
+    members = list(given)
+    if not members:
+        raise ValueError(f"{_NAME}: the list is empty; it needs one tensor at least")
+    for position, member in enumerate(members):
+        if not isinstance(member, Tensor):
+            raise TypeError(
+                f"{_NAME}: item {position} is {type(member).__name__}, not a Tensor; rt.tensor() makes one"
+            )
+    return members
+
+
+def _check_movable(views: list[View]) -> None:
+    positions: dict[int, int] = {}
+    for position, view in enumerate(views):
+        view.check_usable(_NAME.encode())
+        first = positions.setdefault(view.storage_id, position)
+        if view.engine is not views[0].engine:
+            problem = "belongs to another runtime than item 0; copy it with rt.tensor()"
+        elif view.wrapped:
+            problem = "wraps memory that is not the runtime's to move; pass a clone()"
+        elif view.nbytes != view.storage_nbytes:
+            problem = f"views {view.nbytes} of its storage's {view.storage_nbytes} bytes; pass a clone()"
+        elif first != position:
+            problem = f"is the same tensor as item {first}, or an alias of it; list each once"
+        elif view.leased:
+            problem = "is leased; leave that block first"
+        else:
+            continue
+        raise ValueError(f"{_NAME}: item {position} (tensor {view.id}) {problem}")
+
+
+def _lay_out(views: list[View], aligned: bool) -> list[int]:
+    """The first byte of each slot, and then the end of the block."""
+    offsets = [0]
+    for position, view in enumerate(views):
+        if offsets[-1] % view.dtype.alignment:
+            raise ValueError(
+                f"{_NAME}: packed, item {position} would start at byte {offsets[-1]}, which is misaligned "
+                f"for {view.dtype}. Put the widest dtypes first, or pass enable_mem_align=True"
+            )
+        padded = max(view.nbytes + -view.nbytes % _ALIGNMENT, _ALIGNMENT)
+        offsets.append(offsets[-1] + (padded if aligned else view.nbytes))
+    return offsets
+
+
+def _allocate_block(views: list[View], nbytes: int) -> View:
+    engine = views[0].engine
+    on_device = all(view.on_device for view in views)
+    # The tensors give their memory back only once the block has its own, so waiting could not make room.
+    held = sum(view.nbytes for view in views if view.has_memory(on_device))
+    host, device, *_ = engine.stats()
+    side, pool = ("device", device) if on_device and not engine.unified else ("host", host)
+    if held + nbytes > pool["limit"]:
+        raise OutOfMemoryError(
+            f"{_NAME}: a block of {nbytes} bytes can never fit beside the {held} bytes that its tensors hold "
+            f"in {pool['limit']} bytes of {side} memory. Combine fewer at a time, or raise {side}_limit"
+        )
+    dtype = _common_dtype([view.dtype for view in views])
+    block = allocate(engine, as_shape(_NAME, nbytes // dtype.itemsize, dtype.itemsize), dtype, on_device)
+    block.auto_download = all(view.auto_download for view in views)
+    block.exports_writable = all(view.exports_writable for view in views)
+    return block
+
+
+def _copy_in(block: View, views: list[View], slots: list[View], slot_sizes: list[int], after: After) -> None:
+    # An operation fails as a whole, so a tensor whose value may yet fail is copied by one of its own.
+    if isinstance(after, Iterator):
+        after = list(after)
+    raw = block.alias((block.nbytes,), np.dtype(np.uint8), 0)
+    shared = Plan(block.engine, _NAME.encode(), after)
+    plans = [shared]
+    for view, slot, slot_size in zip(views, slots, slot_sizes, strict=True):
+        copied = view.nbytes
+        if not view.is_ready():
+            plans.append(Plan(block.engine, _NAME.encode(), after))
+            plans[-1].copy(slot, view)
+        elif view.has_memory(False) or view.has_memory(True):
+            shared.copy(slot, view)
+        else:  # never used: reading it would allocate it
+            copied = 0
+        if copied < slot_size:
+            shared.fill(raw, b"\0", slot.byte_offset + copied, slot_size - copied)
+    for plan in plans:
+        plan.submit(None)

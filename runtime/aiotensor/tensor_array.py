@@ -1,0 +1,230 @@
+"""TensorArray: a list of tensors of one shape and dtype, which grows as it is written.
+
+The slots lie in segments, and growing adds a segment rather than moving the old ones. So growth needs no room
+for a second copy, waits for no pending write, and cannot spread one slot's failure to the others.
+"""
+
+import bisect
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any, Self, SupportsIndex
+
+from aiotensor._native.plan import Plan
+from aiotensor._native.view import View, allocate
+from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype, kind_rank
+from aiotensor.errors import ClosedError, OutOfMemoryError
+from aiotensor.events import After, WaitEvent
+from aiotensor.exchange import as_source
+from aiotensor.runtime import Runtime
+from aiotensor.shapes import Shape, ShapeLike, as_integer, as_position, as_shape
+from aiotensor.tensor import Tensor
+
+_MOST_SPARE_BYTES = 64 << 20  # nothing is copied on growth, so doubling beyond this would only waste memory
+_PYTHON_VALUES = (bool, int, float, complex, list, tuple)
+
+
+class TensorArray:
+    """Tensors of one shape and dtype, in numbered slots. `max_size` caps their number.
+
+    Each call queues its work and returns at once, and results are those of running the calls one by one.
+    It may be used from several threads. Negative indices count from the end.
+    """
+
+    def __init__(
+        self,
+        rt: Runtime,
+        element_shape: ShapeLike,
+        dtype: DTypeLike,
+        *,
+        max_size: int | None = None,
+        on_device: bool = False,
+    ) -> None:
+        if not isinstance(rt, Runtime):
+            raise TypeError(f"TensorArray: the first argument is a Runtime, got {type(rt).__name__}")
+        self._runtime = rt
+        self._engine = rt._engine
+        self._dtype = as_dtype("TensorArray", dtype)
+        self._shape = as_shape("TensorArray", element_shape, self._dtype.itemsize)
+        self._max_size = None if max_size is None else as_integer("TensorArray", "max_size", max_size, 0)
+        self._on_device = bool(on_device)
+        self._slot_size = math.prod(self._shape)
+        self._slot_bytes = self._slot_size * self._dtype.itemsize
+        self._lock = threading.RLock()  # re-entrant, because a call may run finalisers
+        self._length = 0
+        # The first segment has no slots. It stands for the whole array when that is freed.
+        self._segments = [self._new_slots("TensorArray", 0)]
+        self._ends = [0]  # the slot after each segment
+
+    @property
+    def element_shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._dtype
+
+    @property
+    def max_size(self) -> int | None:
+        return self._max_size
+
+    @property
+    def on_device(self) -> bool:
+        return self._on_device
+
+    @property
+    def allocated(self) -> int:
+        """How many slots it can hold before it next grows."""
+        return self._ends[-1]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def write(self, index: SupportsIndex, value: Any, *, after: After = None) -> WaitEvent[Self]:
+        """Copy `value` into a slot. Slots that this skips past the end become zeros.
+
+        A tensor may be reused at once. An array is borrowed until the work has ended, even if the wait is
+        cancelled. If the write fails, that slot alone stays failed until it is written again.
+        """
+        slot = as_integer("write", "an index", index)
+        source = self._as_element("write", value)
+        with self._lock:
+            self._check_usable("write")
+            if slot < 0:
+                slot = as_position("write", slot, self._length)
+            return self._write("write", slot, source, after)
+
+    def append(self, value: Any, *, after: After = None) -> WaitEvent[Self]:
+        """`write` to the slot after the last one."""
+        source = self._as_element("append", value)
+        with self._lock:
+            self._check_usable("append")
+            return self._write("append", self._length, source, after)
+
+    def read(self, index: SupportsIndex, *, after: After = None) -> Tensor:
+        """A new tensor with a slot's value at this point, which later writes do not change."""
+        plan = Plan(self._engine, b"read", after)
+        with self._lock:
+            self._check_usable("read")
+            segment, row = self._locate(as_position("read", index, self._length))
+            element = allocate(self._engine, self._shape, self._dtype, self._on_device)
+            plan.copy(element, segment.alias(self._shape, self._dtype, row * self._slot_bytes))
+            plan.submit(None)
+        return Tensor(element)
+
+    def stack(self, pad: bool = False, *, after: After = None) -> Tensor:
+        """A new tensor with a row for each slot at this point. `pad` adds rows of zeros up to `max_size`."""
+        if pad and self._max_size is None:
+            raise ValueError("stack: pad=True fills up to max_size, and this TensorArray has none")
+        plan = Plan(self._engine, b"stack", after)
+        with self._lock:
+            self._check_usable("stack")
+            stacked = self._new_slots("stack", (self._max_size or 0) if pad else self._length)
+            position = 0
+            for run in self._runs(0, self._length):
+                plan.copy(stacked, run, position)
+                position += run.size
+            plan.fill(stacked, b"\0", position)
+            plan.submit(None)
+        return Tensor(stacked)
+
+    def clear(self, *, after: After = None) -> WaitEvent[Self]:
+        """Make the length 0, at the call, and keep the memory. Earlier reads still get their values."""
+        plan = Plan(self._engine, b"clear", after)
+        with self._lock:
+            self._check_usable("clear")
+            cleared = plan.submit(self)
+            self._length = 0
+        return cleared
+
+    def free(self, *, after: After = None) -> WaitEvent[None]:
+        """Give the memory back after earlier operations. Later use raises ClosedError; twice is harmless."""
+        if isinstance(after, Iterator):
+            after = list(after)
+        with self._lock:
+            whole, *segments = self._segments
+            freed = whole.free([segment.free(after) for segment in segments] or after)
+            self._segments, self._ends, self._length = [whole], [0], 0
+        return freed
+
+    def __repr__(self) -> str:
+        state = "closed" if self._segments[0].freed else f"len={self._length}, allocated={self.allocated}"
+        return f"TensorArray({self._shape}, {self._dtype}, max_size={self._max_size}, {state})"
+
+    def _check_usable(self, operation: str) -> None:
+        if self._segments[0].freed:
+            self._engine.check_open(operation.encode())
+            raise ClosedError(f"{operation}: this TensorArray was freed; clear() is what keeps one usable")
+
+    def _as_element(self, operation: str, value: Any) -> Array | View:
+        source = as_source(operation, self._engine, value)
+        if source.dtype != self._dtype and (given := as_dtype(operation, source.dtype)) != self._dtype:
+            # Python's numbers have a kind but no width, so they take the array's, as they do in NumPy.
+            if type(value) not in _PYTHON_VALUES or (
+                source.size and kind_rank(given) > kind_rank(self._dtype)
+            ):
+                raise TypeError(
+                    f"{operation}: the value is {given}, but the elements are {self._dtype}; convert it first"
+                )
+            source = as_source(operation, self._engine, value, self._dtype)
+        if source.shape != self._shape:
+            raise ValueError(
+                f"{operation}: the value has shape {source.shape}, but the elements have {self._shape}"
+            )
+        return source
+
+    def _write(self, operation: str, slot: int, source: Array | View, after: After) -> WaitEvent[Self]:
+        if self._max_size is not None and slot >= self._max_size:
+            raise IndexError(f"{operation}: index {slot} is out of range for max_size {self._max_size}")
+        plan = Plan(self._engine, operation.encode(), after)
+        allocated = self._ends[-1]
+        if slot < allocated:
+            segment, row = self._locate(slot)
+        else:
+            segment, row = self._new_slots(operation, self._growth(operation, slot + 1)), slot - allocated
+        plan.copy(segment, source, row * self._slot_size)
+        written = plan.submit(self)  # the last thing that may refuse, so nothing was changed before it
+
+        if slot >= allocated:
+            self._segments.append(segment)
+            self._ends.append(allocated + segment.shape[0])
+        if slot > self._length:  # an operation of its own, so that a failed value leaves the zeros good
+            gap = Plan(self._engine, operation.encode())
+            for run in self._runs(self._length, slot):
+                gap.fill(run, b"\0")
+            gap.submit(None)
+        self._length = max(self._length, slot + 1)
+        return written
+
+    def _growth(self, operation: str, length: int) -> int:
+        """How many slots to add, to hold `length` at least."""
+        side = "device" if self._on_device and not self._engine.unified else "host"
+        pool = getattr(self._runtime.stats(), side)
+        if length * self._slot_bytes > pool.limit:
+            raise OutOfMemoryError(
+                f"{operation}: {length} slots of {self._slot_bytes} bytes can never fit in the {pool.limit} "
+                f"bytes of {side} memory. Stack and clear the array sooner, or raise {side}_limit"
+            )
+        allocated = self._ends[-1]
+        needed = length - allocated
+        # Slots that nobody has asked for yet leave most of the free memory to those who will.
+        room = pool.limit - max(pool.in_use, allocated * self._slot_bytes) - needed * self._slot_bytes
+        spare = max(0, min(room // 4, _MOST_SPARE_BYTES)) // max(self._slot_bytes, 1)
+        wanted = max(needed, min(allocated, needed + spare))
+        return wanted if self._max_size is None else min(wanted, self._max_size - allocated)
+
+    def _new_slots(self, operation: str, count: int) -> View:
+        shape = as_shape(operation, (count, *self._shape), self._dtype.itemsize)
+        return allocate(self._engine, shape, self._dtype, self._on_device)
+
+    def _locate(self, slot: int) -> tuple[View, int]:
+        number = bisect.bisect_right(self._ends, slot)
+        return self._segments[number], slot - self._ends[number - 1]
+
+    def _runs(self, start: int, stop: int) -> Iterator[View]:
+        """The slots from `start` to `stop`, as one view for each segment that they lie in."""
+        while start < stop:
+            segment, row = self._locate(start)
+            count = min(stop - start, segment.shape[0] - row)
+            yield segment.alias((count, *self._shape), self._dtype, row * self._slot_bytes)
+            start += count
