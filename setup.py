@@ -1,6 +1,7 @@
 """Builds every .pyx under _native/ as a module of aiotensor._native."""
 
 import os
+import shlex
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -10,6 +11,15 @@ from setuptools import Extension, setup
 NATIVE = Path("runtime/aiotensor/_native")
 HEADERS = [str(path) for path in sorted(NATIVE.rglob("*.h"))]
 JOBS = os.cpu_count() or 1
+FLAGS = [
+    "-std=c++17",
+    "-O2",
+    "-g0",
+    "-pthread",
+    "-ffp-contract=off",  # a fused multiply-add rounds once where NumPy rounds twice
+    "-Wno-unused-function",  # Cython writes converters for structs that it then does not call
+    *shlex.split(os.environ.get("CXXFLAGS", "")),  # again, so that they have the last word
+]
 
 
 def extension(source: Path) -> Extension:
@@ -19,16 +29,7 @@ def extension(source: Path) -> Extension:
         language="c++",
         include_dirs=[str(NATIVE)],
         depends=[header for header in HEADERS if Path(header).parent == source.parent],
-        # No contraction: a fused multiply-add rounds once where NumPy rounds twice.
-        # Cython writes converters for structs that it then does not call.
-        extra_compile_args=[
-            "-std=c++17",
-            "-O2",
-            "-g0",
-            "-ffp-contract=off",
-            "-pthread",
-            "-Wno-unused-function",
-        ],
+        extra_compile_args=FLAGS,
         extra_link_args=["-pthread"],
     )
 

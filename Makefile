@@ -1,0 +1,46 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(shell find _native -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
+
+.PHONY: demo test lint bench package-check clean
+.PRECIOUS: $(VENV)/group-%
+
+# Your own data: make demo X=samples.npy Y=labels.npy
+demo: $(VENV)/built $(VENV)/group-demo
+	$(BIN)/python examples/train_classifier.py $(if $(X),"$(X)") $(if $(Y),"$(Y)")
+
+test: $(VENV)/built $(VENV)/group-test
+	$(BIN)/python -m pytest -q $(ARGS)
+
+lint: $(VENV)/built $(VENV)/group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(NATIVE))
+	$(BIN)/mypy
+	$(BIN)/python -m mypy.stubtest aiotensor._native --allowlist _native/stubtest.txt
+
+bench: $(VENV)/built $(VENV)/group-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+package-check: $(VENV)/group-build
+	.ci/package-check $(BIN)/python
+
+clean:
+	rm -rf build dist runtime/*.egg-info $(VENV)/built
+	find _native -name '*.so' -delete
+
+$(VENV)/ready:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "pip>=25.1"
+	touch $@
+
+$(VENV)/group-%: $(VENV)/ready pyproject.toml
+	$(BIN)/python -m pip install -q --group $*
+	touch $@
+
+$(VENV)/built: $(VENV)/group-build setup.py $(NATIVE)
+	@echo "Compiling aiotensor; this takes a minute or two."
+	$(BIN)/python -m pip install -q --no-build-isolation --editable .
+	touch $@

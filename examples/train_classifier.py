@@ -1,0 +1,157 @@
+"""Trains a small NumPy classifier through the loader, beside a heartbeat that shows the loop staying free.
+
+Without arguments it uses the handwritten digits that come with scikit-learn (E. Alpaydin and C. Kaynak,
+"Optical Recognition of Handwritten Digits", UCI Machine Learning Repository).
+"""
+
+import argparse
+import asyncio
+import math
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+import aiotensor as at
+
+BATCH = 64
+MOST_CLASSES = 1000
+
+
+class Network:
+    """One hidden layer, trained by gradient descent with momentum."""
+
+    def __init__(self, features: int, classes: int, hidden: int = 64) -> None:
+        random = np.random.default_rng(0)
+        self.weights = [
+            (random.standard_normal((features, hidden)) * math.sqrt(2 / features)).astype(np.float32),
+            np.zeros(hidden, np.float32),
+            np.zeros((hidden, classes), np.float32),
+            np.zeros(classes, np.float32),
+        ]
+        self.velocities = [np.zeros_like(weight) for weight in self.weights]
+        self.rate = min(0.05, 0.5 / math.sqrt(features))
+
+    def forward(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        hidden = np.maximum(x @ self.weights[0] + self.weights[1], 0)
+        return hidden, hidden @ self.weights[2] + self.weights[3]
+
+    def learn(self, x: np.ndarray, y: np.ndarray) -> None:
+        hidden, scores = self.forward(x)
+        error = np.exp(scores - scores.max(axis=1, keepdims=True))
+        error /= error.sum(axis=1, keepdims=True)
+        error[np.arange(len(y)), y] -= 1
+        error /= BATCH
+        back = (error @ self.weights[2].T) * (hidden > 0)
+        gradients = [x.T @ back, back.sum(axis=0), hidden.T @ error, error.sum(axis=0)]
+        for weight, velocity, gradient in zip(self.weights, self.velocities, gradients, strict=True):
+            velocity *= 0.9
+            velocity -= self.rate * gradient
+            weight += velocity
+
+
+async def heartbeat(delays: list[float]) -> None:
+    while True:
+        due = time.perf_counter() + 0.001
+        await asyncio.sleep(0.001)
+        delays.append(time.perf_counter() - due)
+
+
+def read_labels(rt: at.Runtime, path: Path) -> np.ndarray:
+    """Class numbers from 0 up, out of numbers, names, or one-hot rows."""
+    batches = at.DataLoader(rt, path, 1 << 20)
+    labels = [np.asarray(batch) if isinstance(batch, list) else batch.numpy().wait() for batch in batches]
+    if sum(map(len, labels)) < 5:
+        raise ValueError(f"{path}: at least 5 samples are needed, since every fifth is held out")
+    rows = np.concatenate(labels)
+    rows = rows.reshape(len(rows), -1)
+    if rows.shape[1] > 1 and not (np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all()):
+        raise ValueError(
+            f"{path}: a label has {rows.shape[1]} values and is not one-hot; are the files swapped?"
+        )
+    classes, numbers = np.unique(
+        rows.argmax(axis=1) if rows.shape[1] > 1 else rows[:, 0], return_inverse=True
+    )
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(
+            f"{path}: {len(classes)} different labels are too many classes (at most {MOST_CLASSES})"
+        )
+    return numbers
+
+
+async def standardising(rt: at.Runtime, path: Path) -> at.Convert:
+    """One mean and deviation for all features, estimated from a shuffled sample."""
+    async with at.DataLoader(
+        rt, path, 1024, shuffle=True, prefetch=0, convert=at.Convert("float64")
+    ) as loader:
+        sample = await (await anext(aiter(loader))).numpy()
+    return at.Convert("float32", mean=np.nanmean(sample), std=np.nanstd(sample) or 1)
+
+
+def unpack(batch: dict[str, at.Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    x, y, held_out = (np.from_dlpack(tensor) for tensor in batch.values())  # no copy
+    if not np.isfinite(x).all():
+        raise ValueError("the samples contain NaN or infinity; fill those in first")
+    return x.reshape(len(x), -1), y, held_out
+
+
+async def train(samples: Path, labels: Path, epochs: int) -> None:
+    async with at.Runtime("cpu") as rt:
+        y = read_labels(rt, labels)
+        held_out = np.random.default_rng(0).permutation(len(y)) % 5 == 0
+        columns = {"samples": samples, "labels": y, "held out": held_out}
+        at.DataLoader(rt, columns, BATCH)  # refuses files that do not match before any is sampled
+        convert = {"samples": await standardising(rt, samples)}
+        loader = at.DataLoader(rt, columns, BATCH, shuffle=True, convert=convert)
+        network = Network(unpack(await anext(aiter(loader)))[0].shape[1], y.max() + 1)
+
+        delays: list[float] = []
+        with tqdm(total=epochs * len(loader), unit="batch") as progress:
+            beating = asyncio.create_task(heartbeat(delays))
+            started = time.perf_counter()
+            for _ in range(epochs):
+                async for batch in loader:
+                    x, classes, is_held_out = unpack(batch)
+                    network.learn(x[~is_held_out], classes[~is_held_out])
+                    progress.update()
+            seconds = time.perf_counter() - started
+            await asyncio.sleep(0.002)  # the last beat counts too
+            beating.cancel()
+
+        correct = 0
+        async for batch in loader:
+            x, classes, is_held_out = unpack(batch)
+            correct += (network.forward(x)[1].argmax(axis=1) == classes)[is_held_out].sum()
+        print(f"accuracy               {correct / held_out.sum():.1%} of {held_out.sum()} held-out samples")
+        print(f"speed                  {epochs * len(y) / seconds:,.0f} samples/s, training included")
+        print(f"worst heartbeat delay  {max(0, *delays) * 1000:.2f} ms over {len(delays)} beats")
+        print(f"pool use\n{rt.stats()}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("samples", nargs="?", type=Path, help="a .npy file with a row for each sample")
+    parser.add_argument("labels", nargs="?", type=Path, help="a .npy file with their classes")
+    parser.add_argument("--epochs", type=int, default=30)
+    arguments = parser.parse_args()
+    if arguments.samples and not arguments.labels:
+        parser.error("give both files, or neither")
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.samples is None:
+            from sklearn.datasets import load_digits
+
+            digits = load_digits()
+            arguments.samples, arguments.labels = Path(folder, "images.npy"), Path(folder, "labels.npy")
+            np.save(arguments.samples, digits.images.astype(np.uint8))
+            np.save(arguments.labels, digits.target)
+        try:
+            at.run(train(arguments.samples, arguments.labels, arguments.epochs))
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
