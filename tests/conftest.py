@@ -1,6 +1,10 @@
-"""Every async test runs on both loops, and every test that takes `rt` or `make_runtime` on every device."""
+"""Every async test runs on both loops, and every test that takes `rt` or `make_runtime` on every device.
+
+AIOTENSOR_TEST_DEVICES picks the devices. "stand-in" is the CUDA back end on the driver in fake_cuda/.
+"""
 
 import asyncio
+import ctypes
 import gc
 import logging
 import os
@@ -9,8 +13,10 @@ import pytest
 import uvloop
 
 import aiotensor as at
+import fake_cuda
+from aiotensor.backends import open_backend
 
-DEVICES = os.environ.get("AIOTENSOR_TEST_DEVICES", "cpu,emulated").split(",")
+DEVICES = os.environ.get("AIOTENSOR_TEST_DEVICES", "cpu,emulated,stand-in,opencl:0").split(",")
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -21,8 +27,48 @@ def pytest_collection_finish(session):
     gc.freeze()  # teardowns collect, and need not walk what the imports made
 
 
+@pytest.fixture(scope="session")
+def stand_in_library():
+    if "stand-in" not in DEVICES:
+        pytest.skip("AIOTENSOR_TEST_DEVICES leaves out the CUDA stand-in")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return fake_cuda.StandIn(fake_cuda.build())
+    pytest.skip("the stand-in cannot share a process with this machine's CUDA driver; run `make gpu-check`")
+
+
+@pytest.fixture
+def stand_in(stand_in_library, monkeypatch):
+    """The stand-in driver, which has cards only during such a test. Its child processes get it too."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_in_library.folder), prepend=os.pathsep)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    stand_in_library.plug_in()
+    yield stand_in_library
+    stand_in_library.unplug()
+    assert not stand_in_library.broken_rules()
+
+
+@pytest.fixture(scope="session")
+def opencl():
+    """The name of the OpenCL device to test."""
+    name = next((name for name in DEVICES if name.startswith("opencl")), None)
+    if name is None:
+        pytest.skip("AIOTENSOR_TEST_DEVICES leaves out OpenCL")
+    try:
+        open_backend(name)
+    except at.DeviceError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+    return name
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+        return "cuda:0"
+    if request.param.startswith("opencl"):
+        request.getfixturevalue("opencl")
     return request.param
 
 

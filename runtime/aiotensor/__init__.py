@@ -1,6 +1,6 @@
 """An asyncio runtime for tensor memory."""
 
-from aiotensor.backends import Device, devices
+from aiotensor.backends import Device, devices, opencl_context
 from aiotensor.contiguous import ContiguousTensorsHandle, combine_tensor_list_contiguous
 from aiotensor.data.convert import Convert
 from aiotensor.data.loader import DataLoader
@@ -48,5 +48,6 @@ __all__ = [
     "WaitEvent",
     "combine_tensor_list_contiguous",
     "devices",
+    "opencl_context",
     "run",
 ]

@@ -5,6 +5,7 @@ from types import TracebackType
 from typing import Any, Generic, TypeVar
 
 from aiotensor import exchange
+from aiotensor._native.devices import opencl
 from aiotensor._native.export import Export
 from aiotensor._native.lease import Claim
 from aiotensor._native.view import View
@@ -19,9 +20,10 @@ Held = TypeVar("Held")
 class DeviceHandle:
     """The device memory of a tensor, for the length of a lease. It exports DLPack."""
 
-    def __init__(self, view: View, export: Export) -> None:
+    def __init__(self, view: View, export: Export, stream: int) -> None:
         self._leased = view
         self._export: Export | None = export
+        self._stream = stream
 
     def _bytes(self) -> Export:
         if self._export is None:
@@ -47,6 +49,26 @@ class DeviceHandle:
         """(handle, byte offset): a `cl_mem` on OpenCL; elsewhere the two add up to a pointer."""
         return self._bytes().handle, self._bytes().offset
 
+    def _opencl_handles(self, wanted: str) -> tuple[int, int]:
+        kind, index = self._leased.engine.dlpack_device
+        if kind != exchange.OPENCL:
+            raise AttributeError(
+                f"a lease has a {wanted} only on OpenCL, not on {self._leased.engine.name!r}"
+            )
+        self._bytes()
+        return opencl.shared_handles(index)
+
+    @property
+    def context(self) -> int:
+        """On OpenCL, the `cl_context` that the buffer belongs to."""
+        return self._opencl_handles("context")[0]
+
+    @property
+    def queue(self) -> int:
+        """On OpenCL, the `cl_command_queue` that the lease waits for: its `stream`, or the default one."""
+        default = self._opencl_handles("queue")[1]
+        return self._stream or default
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return exchange.device_of(self._leased, True)
 
@@ -60,7 +82,8 @@ class DeviceHandle:
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         exchange.check_cuda_array(self._leased, True)
-        return exchange.cuda_array_interface(self._leased, self._bytes())
+        self._described = self._bytes()  # the consumer holds only this handle, perhaps beyond the lease
+        return exchange.cuda_array_interface(self._leased, self._described)
 
     def __repr__(self) -> str:
         return f"<DeviceHandle shape={self.shape} dtype={self.dtype} on {self._leased.engine.name}>"
@@ -141,9 +164,14 @@ class HostLease(Lease[Array]):
 
 
 class DeviceLease(Lease[DeviceHandle]):
+    def __init__(self, view: View, write: bool, after: After, stream: Any) -> None:
+        super().__init__(view, write, after, exchange.stream_handle("on_device", view.engine, stream))
+        self._stream_owner = stream  # dropping it may destroy the stream, which the end of the block needs
+
     def _lend(self, export: Export) -> DeviceHandle:
-        self._handle = DeviceHandle(self._leased, export)
+        self._handle = DeviceHandle(self._leased, export, self._stream or 0)
         return self._handle
 
     def _take_back(self) -> None:
         self._handle._export = None
+        del self._handle

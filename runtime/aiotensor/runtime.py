@@ -148,7 +148,7 @@ class Runtime:
 
     def record(self, stream: Any = None) -> WaitEvent[None]:
         """Ends when all that another library has queued on `stream` so far has run."""
-        return self._engine.record(exchange.stream_handle("record", stream))
+        return self._engine.record(exchange.stream_handle("record", self._engine, stream))
 
     def synchronize(self) -> WaitEvent[None]:
         """Ends when all work submitted so far has ended. It reports none of that work's errors."""

@@ -213,7 +213,7 @@ class Tensor:
         self, write: bool = False, stream: Any = None, *, after: After = None
     ) -> Lease[DeviceHandle]:
         """A lease on the device copy. It ends when `stream` (None: the default one) has passed the block."""
-        return DeviceLease(self._view, write, after, exchange.stream_handle("on_device", stream))
+        return DeviceLease(self._view, write, after, stream)
 
     # Aliases
 

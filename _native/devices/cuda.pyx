@@ -1,0 +1,312 @@
+"""The "cuda:N" devices: NVIDIA's driver API, on the primary context that other libraries use too."""
+
+from libc.stdint cimport uint16_t, uint32_t, uintptr_t
+from libc.string cimport memcmp, memcpy
+from libcpp.atomic cimport atomic
+from posix.unistd cimport usleep
+
+from aiotensor._native.devices.cuda_driver cimport (
+    ERROR_NOT_READY,
+    ERROR_STREAM_CAPTURE_UNSUPPORTED,
+    EVENT_BLOCKING_SYNC,
+    EVENT_DISABLE_TIMING,
+    MEMHOSTALLOC_PORTABLE,
+    STREAM_CAPTURE_MODE_RELAXED,
+    STREAM_NON_BLOCKING,
+    Api,
+    Context,
+    Event,
+    Pointer,
+    Stream,
+    check,
+    failure_of,
+    start_driver,
+)
+from aiotensor._native.devices.device cimport HOST, Address, Device, Region, Side, as_backend
+from aiotensor._native.failure cimport BAD_VALUE, Failure, new_failure
+from aiotensor._native.threads cimport now, relax
+
+cdef enum:
+    DLPACK_CUDA = 2
+    BRIEF = 256 << 10  # crosses in less time than it takes to wake a thread
+    CAPTURE_PAUSE = 10000  # microseconds
+
+cdef double POLL_SECONDS = 200e-6  # a chunk crosses PCIe 4 in less
+
+cdef Api* cu = NULL
+
+
+cdef cppclass Card(Device):
+    Context context
+    atomic[int] waiting  # threads in `finish`
+
+
+cdef cppclass Queue:
+    Card* card
+    Stream stream
+    Event event
+    size_t queued  # bytes since the last `finish`
+
+
+cdef inline Pointer pointer(Address address) noexcept nogil:
+    return <uintptr_t>address.handle + address.offset
+
+
+cdef int bind(Device* device) noexcept nogil:
+    """Make the context current on one of our own threads."""
+    # Otherwise an allocation or a query here would spoil a graph that another thread is capturing.
+    cdef int mode = STREAM_CAPTURE_MODE_RELAXED
+    return cu.CtxSetCurrent((<Card*>device).context) or cu.ThreadExchangeStreamCaptureMode(&mode)
+
+
+cdef int new_sleeping_event(Event* event) noexcept nogil:
+    # The context's own way to wait is to spin, and its flags are not ours to change.
+    return cu.EventCreate(event, EVENT_BLOCKING_SYNC | EVENT_DISABLE_TIMING)
+
+
+# Memory
+
+cdef Failure* allocate(Device* device, Side side, size_t nbytes, Region* region) noexcept nogil:
+    cdef void* start = NULL
+    cdef Pointer on_device = 0
+    cdef Failure* failure
+    if side == HOST:
+        failure = failure_of(
+            "cuMemHostAlloc", bind(device) or cu.MemHostAlloc(&start, nbytes, MEMHOSTALLOC_PORTABLE)
+        )
+    else:
+        failure = failure_of("cuMemAlloc", bind(device) or cu.MemAlloc(&on_device, nbytes))
+        start = <void*><uintptr_t>on_device
+    if failure == NULL:
+        region[0] = Region(start, nbytes, NULL)
+    return failure
+
+
+cdef void release(Device* device, Side side, Region* region) noexcept nogil:
+    # This fails only when the context is lost or the driver is shutting down, and the memory goes with it.
+    bind(device)
+    if side == HOST:
+        cu.MemFreeHost(region.handle)
+    else:
+        cu.MemFree(<uintptr_t>region.handle)
+
+
+# Queues
+
+cdef Failure* open_queue(Device* device, void** opened) noexcept nogil:
+    cdef Queue* queue = new Queue()
+    queue.card = <Card*>device
+    cdef Failure* failure = failure_of(
+        "cuStreamCreate", bind(device) or cu.StreamCreate(&queue.stream, STREAM_NON_BLOCKING)
+    )
+    if failure == NULL:
+        failure = failure_of("cuEventCreate", new_sleeping_event(&queue.event))
+    if failure == NULL:
+        opened[0] = queue
+    else:
+        close_queue(device, queue)
+    return failure
+
+
+cdef void close_queue(Device* device, void* opened) noexcept nogil:
+    cdef Queue* queue = <Queue*>opened
+    if queue.event != NULL:
+        cu.EventDestroy(queue.event)
+    if queue.stream != NULL:
+        cu.StreamDestroy(queue.stream)
+    del queue
+
+
+cdef inline Stream stream_for(void* queue, size_t nbytes) noexcept nogil:
+    (<Queue*>queue).queued += nbytes
+    return (<Queue*>queue).stream
+
+
+cdef Failure* upload(void* queue, Address target, const char* source, size_t nbytes) noexcept nogil:
+    cdef Stream stream = stream_for(queue, nbytes)
+    return failure_of("cuMemcpyHtoDAsync", cu.MemcpyHtoDAsync(pointer(target), source, nbytes, stream))
+
+
+cdef Failure* download(void* queue, char* target, Address source, size_t nbytes) noexcept nogil:
+    cdef Stream stream = stream_for(queue, nbytes)
+    return failure_of("cuMemcpyDtoHAsync", cu.MemcpyDtoHAsync(target, pointer(source), nbytes, stream))
+
+
+cdef Failure* copy(void* queue, Address target, Address source, size_t nbytes) noexcept nogil:
+    cdef Stream stream = stream_for(queue, nbytes)
+    cdef int error = cu.MemcpyDtoDAsync(pointer(target), pointer(source), nbytes, stream)
+    return failure_of("cuMemcpyDtoDAsync", error)
+
+
+cdef int set_elements(
+    Stream stream, Pointer start, size_t count, const char* pattern, size_t width
+) noexcept nogil:
+    cdef uint16_t half
+    cdef uint32_t word
+    if width == 1:
+        return cu.MemsetD8Async(start, pattern[0], count, stream)
+    if width == 2 and start % 2 == 0:
+        memcpy(&half, pattern, 2)
+        return cu.MemsetD16Async(start, half, count, stream)
+    if width == 4 and start % 4 == 0:
+        memcpy(&word, pattern, 4)
+        return cu.MemsetD32Async(start, word, count, stream)
+
+    # There is no wider memset. Seen as a matrix with an element to a row, the range is set column by column.
+    cdef size_t column = 0
+    cdef int error = 0
+    while column < width and not error:
+        if width % 4 == 0 and start % 4 == 0:
+            memcpy(&word, pattern + column, 4)
+            error = cu.MemsetD2D32Async(start + column, width, word, 1, count, stream)
+            column += 4
+        else:
+            error = cu.MemsetD2D8Async(start + column, width, pattern[column], 1, count, stream)
+            column += 1
+    return error
+
+
+cdef Failure* fill(
+    void* queue, Address target, size_t nbytes, const char* pattern, size_t width
+) noexcept nogil:
+    while width > 1 and memcmp(pattern, pattern + width // 2, width // 2) == 0:
+        width //= 2
+    cdef Stream stream = stream_for(queue, nbytes)
+    return failure_of("cuMemsetAsync", set_elements(stream, pointer(target), nbytes // width, pattern, width))
+
+
+cdef Failure* finish(void* opened) noexcept nogil:
+    cdef Queue* queue = <Queue*>opened
+    cdef int error = cu.EventRecord(queue.event, queue.stream)
+    if error:
+        cu.StreamSynchronize(queue.stream)
+        return failure_of("cuEventRecord", error)
+
+    # Polling saves a wake-up. That counts for brief work, and when no other queue would keep the bus busy.
+    cdef bint alone = queue.card.waiting.fetch_add(1) == 0
+    cdef double deadline = now() + (POLL_SECONDS if alone or queue.queued <= BRIEF else 0)
+    error = ERROR_NOT_READY
+    while error == ERROR_NOT_READY and now() < deadline:
+        relax()
+        error = cu.EventQuery(queue.event)
+    if error:
+        error = cu.EventSynchronize(queue.event)
+    queue.card.waiting.fetch_sub(1)
+    queue.queued = 0
+    return failure_of("cuEventSynchronize", error)
+
+
+# Other libraries' work
+
+cdef Failure* record(Stream stream, void** marker) noexcept nogil:
+    cdef int capturing = 0
+    cdef Failure* failure = failure_of("cuStreamIsCapturing", cu.StreamIsCapturing(stream, &capturing))
+    if failure != NULL:
+        return failure
+    if capturing:
+        return new_failure(BAD_VALUE, b"the stream is capturing a graph, so its work will not run now")
+    cdef Event event = NULL
+    failure = failure_of("cuEventCreate", cu.EventCreate(&event, EVENT_DISABLE_TIMING))
+    if failure != NULL:
+        return failure
+    failure = failure_of("cuEventRecord", cu.EventRecord(event, stream))
+    if failure == NULL:
+        marker[0] = event
+    else:
+        cu.EventDestroy(event)
+    return failure
+
+
+cdef Failure* mark(Device* device, uintptr_t stream, void** marker) noexcept nogil:
+    # The thread is the user's, so it gets its own context back.
+    cdef Context context = (<Card*>device).context
+    cdef Failure* failure = failure_of("cuCtxPushCurrent", cu.CtxPushCurrent(context))
+    if failure == NULL:
+        failure = record(<Stream>stream, marker)
+        cu.CtxPopCurrent(&context)
+    return failure
+
+
+cdef Failure* poll(Device* device, void* marker, bint* passed) noexcept nogil:
+    cdef int error = bind(device) or cu.EventQuery(<Event>marker)
+    passed[0] = error == 0
+    return failure_of("cuEventQuery", 0 if error == ERROR_NOT_READY else error)
+
+
+cdef void drop_marker(Device* device, void* marker) noexcept nogil:
+    cu.EventDestroy(<Event>marker)
+
+
+cdef int wait_for_context(Card* card) noexcept nogil:
+    cdef Event event = NULL
+    cdef int error
+    if cu.CtxRecordEvent != NULL and new_sleeping_event(&event) == 0:
+        error = cu.CtxRecordEvent(card.context, event) or cu.EventSynchronize(event)
+        cu.EventDestroy(event)
+        if error == 0:
+            return 0
+    return cu.CtxSynchronize()  # which spins
+
+
+cdef Failure* fence(Device* device) noexcept nogil:
+    cdef int error = bind(device) or wait_for_context(<Card*>device)
+    while error == ERROR_STREAM_CAPTURE_UNSUPPORTED:  # giving up would free the blocks under their kernels
+        usleep(CAPTURE_PAUSE)
+        error = wait_for_context(<Card*>device)
+    return failure_of("cuCtxSynchronize", error)
+
+
+cdef void destroy(Device* device) noexcept nogil:
+    # The context stays retained. The last release would reset it, under whoever has come to rely on it.
+    cdef Card* card = <Card*>device
+    del card
+
+
+def describe_devices():
+    """The model and the bytes of memory of each card."""
+    global cu
+    cu = start_driver()
+    cdef int index, number, count
+    cdef char model[256]
+    cdef size_t capacity
+    check("cuDeviceGetCount", cu.DeviceGetCount(&count))
+    cards = []
+    for index in range(count):
+        check("cuDeviceGet", cu.DeviceGet(&number, index))
+        check("cuDeviceGetName", cu.DeviceGetName(model, sizeof(model), number))
+        check("cuDeviceTotalMem", cu.DeviceTotalMem(&capacity, number))
+        cards.append(((<bytes>model).decode(errors="replace"), capacity))
+    return cards
+
+
+def open_device(int index):
+    cdef size_t capacity = describe_devices()[index][1]
+    cdef Context context = NULL
+    cdef int number, error
+    check("cuDeviceGet", cu.DeviceGet(&number, index))
+    with nogil:
+        error = cu.DevicePrimaryCtxRetain(&context, number)
+    check("cuDevicePrimaryCtxRetain", error)
+
+    cdef Card* card = new Card()
+    card.context = context
+    card.name = f"cuda:{index}".encode()
+    card.pointers = True
+    card.capacity = capacity
+    card.dlpack_type = DLPACK_CUDA
+    card.dlpack_id = index
+    card.allocate = allocate
+    card.release = release
+    card.open_queue = open_queue
+    card.close_queue = close_queue
+    card.upload = upload
+    card.download = download
+    card.copy = copy
+    card.fill = fill
+    card.finish = finish
+    card.mark = mark
+    card.poll = poll
+    card.drop_marker = drop_marker
+    card.fence = fence
+    card.destroy = destroy
+    return as_backend(card)

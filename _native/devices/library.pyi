@@ -1,0 +1,3 @@
+from aiotensor.errors import DeviceError
+
+class AbsentError(DeviceError): ...

@@ -1,0 +1,459 @@
+// A libcuda.so.1 for tests. It reports each of the driver's rules that its caller breaks.
+// It does not share the product's prototypes, so that a mistake in those shows.
+#include <atomic>
+
+#include "machine.h"
+
+namespace {
+
+int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+Machine& machine = *new Machine();
+std::atomic<int> cards = setting("STAND_IN_CARDS", 1);
+std::atomic<pid_t> initialised_by = 0;
+const int version = setting("STAND_IN_VERSION", 13000);
+thread_local std::vector<int> contexts;  // this thread's stack of cards
+
+enum Needs { NOTHING = 0, CONTEXT = 1, OWN_THREAD = 2, WORKER = CONTEXT | OWN_THREAD };
+
+bool on_native_thread() {
+    char name[16];
+    prctl(PR_GET_NAME, name);
+    return strncmp(name, "at-", 3) == 0;
+}
+
+// What every call checks first. It holds the machine's lock.
+struct Call {
+    const char* name;
+    Lock lock;
+    int card = contexts.empty() ? -1 : contexts.back();
+    int error = 0;
+
+    Call(const char* name, int needs) : name(name) {
+        if (initialised_by != getpid()) {
+            error = 3;
+            return;
+        }
+        lock = Lock(machine.mutex);
+        machine.calls[name]++;
+        auto fault = machine.faults.find(name);
+        if (needs & CONTEXT && card < 0) error = broken("no current context", 201);
+        else if (needs & OWN_THREAD && !on_native_thread()) error = broken("may block a Python thread");
+        else if (fault != machine.faults.end() && fault->second.times) {
+            fault->second.times--;
+            error = fault->second.error;
+        }
+    }
+
+    int broken(const char* rule, int code = 1) { return machine.broken(name, rule, code); }
+
+    std::shared_ptr<Stream> stream(uintptr_t handle) {
+        auto found = machine.stream(handle, card);
+        if (!found) error = broken("no such stream", 400);
+        else if (found->card != card) error = 400;
+        return error ? nullptr : found;
+    }
+
+    Event* event(uintptr_t handle) {
+        auto found = machine.events.find(handle);
+        if (found == machine.events.end()) error = broken("no such event", 400);
+        return error ? nullptr : &found->second;
+    }
+
+    int enqueue(uintptr_t handle, Command& command) {
+        if (handle <= PER_THREAD_STREAM) return broken("the default stream breaks the overlap of all others");
+        if (auto found = stream(handle)) machine.enqueue(found, std::move(command));
+        return error;
+    }
+
+    bool anybody_captures() {
+        for (auto& [handle, stream] : machine.streams) {
+            if (stream->card == card && stream->capturing) return true;
+        }
+        return false;
+    }
+};
+
+// Cleaning up works on a lost device too, so that tests can see what was left behind.
+#define CLEANING(needs)          \
+    Call call(__func__, needs);  \
+    if (call.error) return call.error
+#define ENTER(needs)  \
+    CLEANING(needs);  \
+    if (machine.sticky) return machine.sticky
+
+int card_of(void* context) {
+    ptrdiff_t card = (char*)context - machine.contexts;
+    return card >= 0 && card < CARDS ? card : -1;
+}
+
+int copy(Call& call, Pointer target, int target_card, Pointer source, int source_card, size_t size,
+         uintptr_t stream) {
+    Command command;
+    char* to = machine.reach(target, size, target_card, &command);
+    char* from = machine.reach(source, size, source_card, &command);
+    if ((!to && target_card < 0) || (!from && source_card < 0)) return call.broken("pageable host memory");
+    if (!to || !from) return call.broken("not inside an allocation of this card");
+    if (to < from + size && from < to + size) return call.broken("the ranges overlap");
+    command.run = [=] { memcpy(to, from, size); };
+    return call.enqueue(stream, command);
+}
+
+template <class Value>
+int set(Call& call, Pointer target, size_t pitch, Value value, size_t columns, size_t rows,
+        uintptr_t stream) {
+    if (target % sizeof(Value) || pitch % sizeof(Value)) return call.broken("misaligned");
+    if (!rows || !columns || pitch < columns * sizeof(Value)) return call.broken("bad extents");
+    Command command;
+    char* to = machine.reach(target, (rows - 1) * pitch + columns * sizeof(Value), call.card, &command);
+    if (!to) return call.broken("not inside an allocation of this card");
+    command.run = [=] {
+        for (size_t row = 0; row < rows; row++) std::fill_n((Value*)(to + row * pitch), columns, value);
+    };
+    return call.enqueue(stream, command);
+}
+
+}  // namespace
+
+extern "C" {
+
+// The machine
+
+int cuDriverGetVersion(int* result) {
+    *result = version;
+    return 0;
+}
+
+int cuInit(unsigned flags) {
+    if (int error = setting("STAND_IN_INIT_ERROR", 0)) return error;
+    if (cards == 0) return 100;
+    pid_t first = 0;
+    initialised_by.compare_exchange_strong(first, getpid());
+    return flags ? 1 : initialised_by == getpid() ? 0 : 3;
+}
+
+int cuGetErrorName(int error, const char** name) {
+    switch (error) {
+        case 1: *name = "CUDA_ERROR_INVALID_VALUE"; return 0;
+        case 2: *name = "CUDA_ERROR_OUT_OF_MEMORY"; return 0;
+        case 400: *name = "CUDA_ERROR_INVALID_HANDLE"; return 0;
+        case 700: *name = "CUDA_ERROR_ILLEGAL_ADDRESS"; return 0;
+        case 803: *name = "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"; return 0;
+        default: *name = nullptr; return 1;
+    }
+}
+
+int cuGetErrorString(int, const char** text) {
+    *text = "from the stand-in";
+    return 0;
+}
+
+int cuDeviceGetCount(int* count) {
+    CLEANING(NOTHING);
+    *count = cards;
+    return 0;
+}
+
+int cuDeviceGet(int* card, int index) {
+    CLEANING(NOTHING);
+    *card = index;
+    return index >= 0 && index < cards ? 0 : 101;
+}
+
+int cuDeviceGetName(char* name, int room, int) {
+    snprintf(name, room, "CUDA stand-in");
+    return 0;
+}
+
+int cuDeviceTotalMem(size_t* size, int) {
+    *size = CAPACITY;
+    return 0;
+}
+
+// Contexts
+
+int cuDevicePrimaryCtxRetain(void** context, int card) {
+    ENTER(NOTHING);
+    *context = machine.contexts + card;
+    return 0;
+}
+
+int cuCtxSetCurrent(void* context) {
+    CLEANING(NOTHING);
+    if (!on_native_thread()) return call.broken("replaces the context of a user's thread");
+    if (card_of(context) < 0) return call.broken("no such context", 201);
+    if (!contexts.empty()) contexts.pop_back();
+    contexts.push_back(card_of(context));
+    return 0;
+}
+
+int cuCtxPushCurrent(void* context) {
+    CLEANING(NOTHING);
+    if (card_of(context) < 0) return call.broken("no such context", 201);
+    contexts.push_back(card_of(context));
+    return 0;
+}
+
+int cuCtxPopCurrent(void** context) {
+    CLEANING(CONTEXT);
+    *context = machine.contexts + call.card;
+    contexts.pop_back();
+    return 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+    thread_local int own = 0;
+    std::swap(own, *mode);
+    return 0;
+}
+
+int cuCtxSynchronize() {
+    CLEANING(WORKER);
+    return call.anybody_captures() ? 900 : machine.wait(call.lock, machine.everything(call.card));
+}
+
+int cuCtxRecordEvent(void* context, uintptr_t handle) {
+    ENTER(NOTHING);
+    Event* event = call.event(handle);
+    if (!event) return call.error;
+    if (event->card != card_of(context)) return call.broken("an event of another context", 400);
+    if (call.anybody_captures()) return 900;
+    event->recorded = true;
+    event->points = machine.everything(event->card);
+    return 0;
+}
+
+// Memory
+
+int cuMemAlloc(Pointer* address, size_t size) {
+    ENTER(WORKER);
+    return size ? machine.allocate(call.card, size, address) : call.broken("no bytes");
+}
+
+int cuMemHostAlloc(void** address, size_t size, unsigned) {
+    ENTER(WORKER);
+    return size ? machine.allocate(-1, size, (Pointer*)address) : call.broken("no bytes");
+}
+
+int cuMemFree(Pointer address) {
+    CLEANING(WORKER);
+    return machine.free(__func__, address, false);
+}
+
+int cuMemFreeHost(void* address) {
+    CLEANING(WORKER);
+    return machine.free(__func__, Pointer(address), true);
+}
+
+// Work. A lost device takes it and drops it, as a fault shows only at a later call.
+
+int cuMemcpyHtoDAsync(Pointer target, const void* source, size_t size, uintptr_t stream) {
+    CLEANING(WORKER);
+    return copy(call, target, call.card, Pointer(source), -1, size, stream);
+}
+
+int cuMemcpyDtoHAsync(void* target, Pointer source, size_t size, uintptr_t stream) {
+    CLEANING(WORKER);
+    return copy(call, Pointer(target), -1, source, call.card, size, stream);
+}
+
+int cuMemcpyDtoDAsync(Pointer target, Pointer source, size_t size, uintptr_t stream) {
+    CLEANING(WORKER);
+    return copy(call, target, call.card, source, call.card, size, stream);
+}
+
+int cuMemsetD8Async(Pointer target, uint8_t value, size_t count, uintptr_t stream) {
+    CLEANING(WORKER);
+    return set(call, target, count, value, count, 1, stream);
+}
+
+int cuMemsetD16Async(Pointer target, uint16_t value, size_t count, uintptr_t stream) {
+    CLEANING(WORKER);
+    return set(call, target, 2 * count, value, count, 1, stream);
+}
+
+int cuMemsetD32Async(Pointer target, uint32_t value, size_t count, uintptr_t stream) {
+    CLEANING(WORKER);
+    return set(call, target, 4 * count, value, count, 1, stream);
+}
+
+int cuMemsetD2D8Async(Pointer target, size_t pitch, uint8_t value, size_t columns, size_t rows,
+                      uintptr_t stream) {
+    CLEANING(WORKER);
+    return set(call, target, pitch, value, columns, rows, stream);
+}
+
+int cuMemsetD2D32Async(Pointer target, size_t pitch, uint32_t value, size_t columns, size_t rows,
+                       uintptr_t stream) {
+    CLEANING(WORKER);
+    return set(call, target, pitch, value, columns, rows, stream);
+}
+
+// Streams and events
+
+int cuStreamCreate(uintptr_t* stream, unsigned flags) {
+    ENTER(WORKER);
+    if (flags != 1) return call.broken("the stream would synchronise with the default one");
+    *stream = machine.new_stream(call.card);
+    return 0;
+}
+
+int cuStreamDestroy(uintptr_t stream) {
+    CLEANING(NOTHING);
+    return machine.streams.erase(stream) ? 0 : call.broken("no such stream", 400);
+}
+
+int cuStreamSynchronize(uintptr_t handle) {
+    CLEANING(WORKER);
+    auto stream = call.stream(handle);
+    return stream ? machine.wait(call.lock, {{stream, stream->queued}}) : call.error;
+}
+
+int cuStreamIsCapturing(uintptr_t handle, int* status) {
+    ENTER(CONTEXT);
+    if (auto stream = call.stream(handle)) *status = stream->capturing;
+    return call.error;
+}
+
+int cuEventCreate(uintptr_t* event, unsigned flags) {
+    ENTER(CONTEXT);
+    *event = machine.last_handle += 16;
+    machine.events[*event] = Event{call.card, flags};
+    return 0;
+}
+
+int cuEventDestroy(uintptr_t event) {
+    CLEANING(NOTHING);
+    return machine.events.erase(event) ? 0 : call.broken("no such event", 400);
+}
+
+int cuEventRecord(uintptr_t handle, uintptr_t stream_handle) {
+    ENTER(CONTEXT);
+    auto stream = call.stream(stream_handle);
+    Event* event = call.event(handle);
+    if (call.error) return call.error;
+    if (event->card != stream->card) return call.broken("an event of another context", 400);
+    if (stream->capturing) return call.broken("the event would become part of a graph");
+    event->recorded = true;
+    event->points = {{stream, stream->queued}};
+    return 0;
+}
+
+int cuEventQuery(uintptr_t handle) {
+    ENTER(OWN_THREAD);
+    Event* event = call.event(handle);
+    if (!event) return call.error;
+    if (!event->recorded) return call.broken("an event that was never recorded counts as complete");
+    return Machine::passed(event->points) ? 0 : 600;
+}
+
+int cuEventSynchronize(uintptr_t handle) {
+    CLEANING(OWN_THREAD);
+    Event* event = call.event(handle);
+    if (!event) return call.error;
+    if (!event->recorded) return call.broken("an event that was never recorded counts as complete");
+    if (!(event->flags & 1)) return call.broken("spins on an event without BLOCKING_SYNC");
+    return machine.wait(call.lock, event->points);
+}
+
+int cuGetProcAddress_v2(const char* name, void** function, int wanted, uint64_t, int* status) {
+#define F(name) {#name, (void*)name}
+    static const std::map<std::string, void*> functions = {
+        F(cuInit), F(cuGetErrorName), F(cuGetErrorString), F(cuDeviceGetCount), F(cuDeviceGet),
+        F(cuDeviceGetName), F(cuDeviceTotalMem), F(cuDevicePrimaryCtxRetain), F(cuCtxSetCurrent),
+        F(cuCtxPushCurrent), F(cuCtxPopCurrent), F(cuThreadExchangeStreamCaptureMode), F(cuCtxSynchronize),
+        F(cuCtxRecordEvent), F(cuMemAlloc), F(cuMemHostAlloc), F(cuMemFree), F(cuMemFreeHost),
+        F(cuMemcpyHtoDAsync), F(cuMemcpyDtoHAsync), F(cuMemcpyDtoDAsync), F(cuMemsetD8Async),
+        F(cuMemsetD16Async), F(cuMemsetD32Async), F(cuMemsetD2D8Async), F(cuMemsetD2D32Async),
+        F(cuStreamCreate), F(cuStreamDestroy), F(cuStreamSynchronize), F(cuStreamIsCapturing),
+        F(cuEventCreate), F(cuEventDestroy), F(cuEventRecord), F(cuEventQuery), F(cuEventSynchronize),
+    };
+    if (wanted > version) return 1;
+    if (wanted != (strcmp(name, "cuCtxRecordEvent") ? 12000 : 12050)) {
+        Lock lock(machine.mutex);
+        return machine.broken(name, "another version may take other arguments");
+    }
+    auto found = functions.find(name);
+    const char* withheld = getenv("STAND_IN_LACKS");
+    bool lacking = found == functions.end() || (withheld && found->first == withheld);
+    *function = lacking ? nullptr : found->second;
+    *status = lacking;
+    return 0;
+}
+
+// For tests: the state of the machine, faults, and what another library would do on it.
+
+#define CONTROL Lock lock(machine.mutex); machine.work.notify_one()
+
+void stand_in_reset(int count) {
+    CONTROL;
+    machine.supervised = true;
+    machine.paused = false;
+    machine.closed_gates.clear();
+    machine.progress.wait(lock, [] { return machine.busy.empty(); });
+    machine.sticky = 0;
+    machine.room = machine.pinned_room = CAPACITY;
+    machine.faults.clear();
+    machine.calls.clear();
+    for (auto& [handle, stream] : machine.streams) stream->capturing = false;
+    cards = count;
+}
+
+void stand_in_broken_rules(char* text, size_t room) {
+    CONTROL;
+    snprintf(text, room, "%s", machine.broken_rules.c_str());
+    machine.broken_rules.clear();
+}
+
+size_t stand_in_resources() {
+    CONTROL;
+    return machine.allocations.size() + machine.streams.size() + machine.events.size();
+}
+
+size_t stand_in_busy_streams() { CONTROL; return machine.busy.size(); }
+size_t stand_in_calls(const char* name) { CONTROL; return machine.calls[name]; }
+size_t stand_in_context_depth() { return contexts.size(); }
+
+void stand_in_lose(int error) { CONTROL; machine.sticky = error; }
+void stand_in_fail(const char* name, int error, int times) { CONTROL; machine.faults[name] = {error, times}; }
+void stand_in_limit(size_t room, size_t pinned) { CONTROL; machine.room = room, machine.pinned_room = pinned; }
+void stand_in_pause(int paused) { CONTROL; machine.paused = paused; }
+
+size_t stand_in_new_stream(int card) { CONTROL; return machine.new_stream(card); }
+void stand_in_drop_stream(uintptr_t stream) { CONTROL; machine.streams.erase(stream); }
+void stand_in_capture(uintptr_t stream, int on) { CONTROL; machine.streams.at(stream)->capturing = on; }
+void stand_in_open_gate(int gate) { CONTROL; machine.closed_gates.erase(gate); }
+
+size_t stand_in_gate(uintptr_t stream) {
+    CONTROL;
+    machine.closed_gates.insert(++machine.last_gate);
+    machine.enqueue(machine.stream(stream, 0), Command{nullptr, {}, machine.last_gate});
+    return machine.last_gate;
+}
+
+size_t stand_in_allocate(size_t size) {
+    CONTROL;
+    Pointer address = 0;
+    machine.allocate(0, size, &address);
+    return address;
+}
+
+void stand_in_free(Pointer address) { CONTROL; machine.free(__func__, address, false); }
+
+// A kernel on card 0: target[i] = source[i] + addend, on bytes. A null source reads as zeros.
+void stand_in_launch(uintptr_t stream, Pointer target, Pointer source, size_t size, int addend) {
+    CONTROL;
+    Command command;
+    char* to = machine.reach(target, size, 0, &command);
+    char* from = machine.reach(source, size, 0, &command);
+    if (!to || (source && !from)) {
+        machine.broken(__func__, "not inside an allocation of this card");
+        return;
+    }
+    command.run = [=] {
+        for (size_t index = 0; index < size; index++) to[index] = (from ? from[index] : 0) + addend;
+    };
+    machine.enqueue(machine.stream(stream, 0), std::move(command));
+}
+
+}  // extern "C"
