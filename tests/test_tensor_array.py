@@ -164,6 +164,8 @@ def test_wrong_arguments(rt):
         at.TensorArray(rt, (), object)
     with pytest.raises(TypeError, match="float64, but the elements are float32"):
         at.TensorArray(rt, (), "float32").append(np.float64(1))
+    with pytest.raises(TypeError, match="float64, but the elements are float32"):
+        at.TensorArray(rt, (1, 2), "float32").append([np.ones(2)])
 
 
 def test_free_and_dropping_give_the_memory_back(rt, on_device):

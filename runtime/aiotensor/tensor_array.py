@@ -12,7 +12,7 @@ from typing import Any, Self, SupportsIndex
 
 from aiotensor._native.plan import Plan
 from aiotensor._native.view import View, allocate
-from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype, kind_rank
+from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
 from aiotensor.errors import ClosedError, OutOfMemoryError
 from aiotensor.events import After, WaitEvent
 from aiotensor.exchange import as_source
@@ -21,7 +21,20 @@ from aiotensor.shapes import Shape, ShapeLike, as_integer, as_position, as_shape
 from aiotensor.tensor import Tensor
 
 _MOST_SPARE_BYTES = 64 << 20  # nothing is copied on growth, so doubling beyond this would only waste memory
-_PYTHON_VALUES = (bool, int, float, complex, list, tuple)
+# What each kind of dtype holds.
+_PYTHON_NUMBERS: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {bool, int},
+    "u": {bool, int},
+    "f": {bool, int, float},
+    "c": {bool, int, float, complex},
+}
+
+
+def _is_made_of(value: Any, types: set[type]) -> bool:
+    if isinstance(value, list | tuple):
+        return all(_is_made_of(item, types) for item in value)
+    return type(value) in types
 
 
 class TensorArray:
@@ -157,16 +170,15 @@ class TensorArray:
             raise ClosedError(f"{operation}: this TensorArray was freed; clear() is what keeps one usable")
 
     def _as_element(self, operation: str, value: Any) -> Array | View:
-        source = as_source(operation, self._engine, value)
-        if source.dtype != self._dtype and (given := as_dtype(operation, source.dtype)) != self._dtype:
-            # Python's numbers have a kind but no width, so they take the array's, as they do in NumPy.
-            if type(value) not in _PYTHON_VALUES or (
-                source.size and kind_rank(given) > kind_rank(self._dtype)
-            ):
+        # Python's numbers have a kind but no width, so they take the array's, as they do in NumPy.
+        if _is_made_of(value, _PYTHON_NUMBERS.get(self._dtype.kind, _PYTHON_NUMBERS["f"])):
+            source = as_source(operation, self._engine, value, self._dtype)
+        else:
+            source = as_source(operation, self._engine, value)
+            if (given := as_dtype(operation, source.dtype)) != self._dtype:
                 raise TypeError(
                     f"{operation}: the value is {given}, but the elements are {self._dtype}; convert it first"
                 )
-            source = as_source(operation, self._engine, value, self._dtype)
         if source.shape != self._shape:
             raise ValueError(
                 f"{operation}: the value has shape {source.shape}, but the elements have {self._shape}"
