@@ -24,5 +24,6 @@ class Foreign:
     below: int
     span: int
     read_only: bool
+    is_legacy: bool
     def __new__(cls, capsule: object) -> Self: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...

@@ -112,14 +112,14 @@ def to_capsule(Export export not None, tuple shape, tuple element, tuple device,
 
 
 cdef class Foreign:
-    """Another library's tensor, taken from its capsule. As a buffer it is its bytes from lowest to highest."""
+    """Another library's tensor, taken from its capsule. As a buffer it is its bytes, lowest to highest."""
 
     cdef Legacy* legacy
     cdef Versioned* versioned
     cdef readonly tuple shape, strides, element, device  # strides in bytes
     cdef readonly size_t handle, offset
     cdef readonly size_t below, span  # bytes before the first element; bytes in all
-    cdef readonly bint read_only
+    cdef public bint read_only
 
     def __cinit__(self, capsule):
         cdef Description* tensor
@@ -146,17 +146,27 @@ cdef class Foreign:
 
     cdef int read_extents(self, Description* tensor) except -1:
         itemsize = tensor.bits // 8
+        if tensor.ndim < 0 or tensor.ndim and tensor.shape == NULL:
+            raise BufferError(f"the producer gave {tensor.ndim} dimensions and no shape for them")
         self.shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
+        if min(self.shape, default=0) < 0:
+            raise BufferError(f"the producer gave shape {self.shape}, which has a negative dimension")
         strides, compact = [], itemsize
         for axis in reversed(range(tensor.ndim)):
             strides.append(compact if tensor.strides == NULL else tensor.strides[axis] * itemsize)
             compact *= self.shape[axis]
         self.strides = tuple(reversed(strides))
+        if compact and tensor.data == NULL:
+            raise BufferError(f"the producer gave shape {self.shape} and no data")
         if compact:
             reaches = [(extent - 1) * stride for extent, stride in zip(self.shape, self.strides)]
             self.below = -sum([min(reach, 0) for reach in reaches])
             self.span = sum([abs(reach) for reach in reaches]) + itemsize
         return 0
+
+    @property
+    def is_legacy(self):
+        return self.legacy != NULL
 
     def __dealloc__(self):
         if self.versioned != NULL and self.versioned.deleter != NULL:

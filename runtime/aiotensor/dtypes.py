@@ -65,13 +65,10 @@ def from_dlpack_element(operation: str, element: tuple[int, int]) -> DType:
     return _BY_ELEMENT[element]
 
 
-def kind_rank(dtype: DType) -> int:
-    """Booleans, integers, reals and complex numbers in that order: each kind holds those before it."""
-    return {"b": 0, "i": 1, "u": 1, "c": 3}.get(dtype.kind, 2)
-
-
 def element_bytes(operation: str, value: Any, dtype: DType) -> bytes:
     """One number, as an element of `dtype`."""
+    if getattr(value, "requires_grad", None) is not None and value.ndim == 0:
+        value = value.item()  # PyTorch gives NumPy neither bfloat16 nor what needs a gradient
     given = np.asarray(value)
     if given.ndim or not (isinstance(value, int) or given.dtype in _BY_SPELLING):
         raise TypeError(f"{operation}: the value must be one number, got {value!r}")

@@ -44,19 +44,29 @@ def _is_producer(data: Any) -> bool:
     return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
 
 
+def _is_lazy(data: Any) -> bool:
+    """Whether PyTorch has yet to conjugate or negate this tensor's memory, which DLPack cannot say."""
+    return hasattr(data, "resolve_neg") and bool(data.is_conj() or data.is_neg())
+
+
 def _consume(producer: Any) -> Foreign:
     if getattr(producer, "requires_grad", False):
         producer = producer.detach()
+    if _is_lazy(producer):
+        producer = producer.resolve_conj().resolve_neg()
     # The producer makes this stream wait for its own, and we then wait for this one.
     options = {"stream": _LEGACY_STREAM} if producer.__dlpack_device__()[0] == CUDA else {}
     try:
-        return Foreign(producer.__dlpack__(max_version=(1, 1), **options))
+        capsule = producer.__dlpack__(max_version=(1, 1), **options)
     except TypeError:  # DLPack's own way to find a producer older than 1.0
-        return Foreign(producer.__dlpack__(**options))
+        capsule = producer.__dlpack__(**options)
+    return Foreign(capsule)
 
 
 def _wrap_foreign(operation: str, engine: Engine, producer: Any) -> Array | View:
     foreign = _consume(producer)
+    if type(producer).__module__.startswith("jax"):  # immutable, though its legacy capsule cannot say so
+        foreign.read_only = True
     dtype = from_dlpack_element(operation, foreign.element)
     if foreign.device[0] in _HOST_TYPES:
         return np.ndarray(foreign.shape, dtype, memoryview(foreign), foreign.below, foreign.strides)
@@ -79,7 +89,7 @@ def _wrap_foreign(operation: str, engine: Engine, producer: Any) -> Array | View
 
 
 def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = None) -> Array | View:
-    """`data` as something to copy from. Python's own numbers and lists are read as `dtype`, if there is one."""
+    """`data` as something to copy from. Python's own numbers and lists are read as `dtype`, if given."""
     if type(data) is np.ndarray:
         array = data
     elif isinstance(view := getattr(data, "_view", None), View):
@@ -89,6 +99,10 @@ def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = N
     elif isinstance(data, np.ma.MaskedArray):
         raise TypeError(f"{operation}: a tensor has no mask; pass the array's .filled(value)")
     else:
+        if isinstance(data, bytes):  # NumPy would read one string
+            data = memoryview(data)
+        elif isinstance(data, list | tuple) and _holds_producers(data):
+            data = _as_arrays(operation, engine, data)
         array = np.asarray(data)
         if dtype is not None and isinstance(data, list | tuple | int | float) and array.dtype.kind in "iufO":
             array = _read_numbers(operation, data, array, dtype)
@@ -96,10 +110,32 @@ def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = N
     return array
 
 
+def _holds_producers(data: Any) -> bool:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return _is_producer(data)
+
+
+def _as_arrays(operation: str, engine: Engine, data: Any) -> Any:
+    # NumPy's own way to read another library's tensors refuses bfloat16 and those that need a gradient.
+    if isinstance(data, list | tuple):
+        return [_as_arrays(operation, engine, item) for item in data]
+    if not _is_producer(data):
+        return data
+    source = as_source(operation, engine, data)
+    if isinstance(source, View):
+        raise TypeError(
+            f"{operation}: a list cannot hold device arrays or aiotensor's tensors; rt.stack() joins those"
+        )
+    return source
+
+
 def _read_numbers(operation: str, data: Any, guess: Array, dtype: DType) -> Array:
     # NumPy's guess would round large integers through float64, and a later cast would wrap them silently.
     if dtype.kind not in "iu":
-        return guess
+        if guess.dtype.kind != "O" or not all(isinstance(item, int | float) for item in guess.flat):
+            return guess
+        dtype = np.dtype(np.float64)  # integers of more than 64 bits
     try:
         return np.asarray(data, dtype)
     except OverflowError as error:
@@ -109,6 +145,8 @@ def _read_numbers(operation: str, data: Any, guess: Array, dtype: DType) -> Arra
 def wrap(engine: Engine, data: Any) -> View:
     if isinstance(getattr(data, "_view", None), View):
         raise TypeError("wrap: this is a tensor already; for another handle on it, use view()")
+    if _is_lazy(data):
+        raise ValueError("wrap: the tensor's memory is not yet conjugated or negated; rt.tensor() copies it")
     if isinstance(data, np.ndarray) or _is_producer(data):
         source = as_source("wrap", engine, data)
     else:
@@ -116,7 +154,7 @@ def wrap(engine: Engine, data: Any) -> View:
             buffer = memoryview(data)
         except TypeError:
             raise TypeError(
-                f"wrap: {type(data).__name__} is neither a buffer nor a DLPack producer; rt.tensor() copies it"
+                f"wrap: {type(data).__name__} is not a buffer or a DLPack producer; rt.tensor() copies it"
             ) from None
         source = as_source("wrap", engine, buffer)
     if isinstance(source, View):
@@ -144,9 +182,17 @@ def device_of(view: View, on_device: bool) -> tuple[int, int]:
     return view.engine.dlpack_device if on_device else CPU
 
 
+def _as_pair(name: str, given: Any) -> tuple[int, int]:
+    try:
+        first, second = given
+        return int(first), int(second)
+    except (TypeError, ValueError):
+        raise TypeError(f"__dlpack__: {name} must be a pair of integers, got {given!r}") from None
+
+
 def wants_device(view: View, on_device: bool, stream: Any, dl_device: Any) -> bool:
     """Check a consumer's arguments, and say which side they ask for. `on_device` is the side on offer."""
-    if dl_device is not None and (wanted := tuple(map(int, dl_device))) != device_of(view, on_device):
+    if dl_device is not None and (wanted := _as_pair("dl_device", dl_device)) != device_of(view, on_device):
         if wanted not in (CPU, view.engine.dlpack_device):
             raise BufferError(
                 f"__dlpack__: a tensor of {view.engine.name!r} cannot be given on device {wanted}"
@@ -174,12 +220,18 @@ def _copy_of(view: View, export: Export, on_device: bool) -> Export:
     return copy.export(b"__dlpack__", True)
 
 
+def _came_unflagged(view: View) -> bool:
+    """Whether the memory came in a legacy capsule, and so loses nothing by leaving in one."""
+    foreign = getattr(view.owner, "base", view.owner)
+    return isinstance(foreign, Foreign) and foreign.is_legacy
+
+
 def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, copy: bool | None) -> object:
-    versioned = max_version is not None and max_version[0] >= 1
+    versioned = max_version is not None and _as_pair("max_version", max_version)[0] >= 1
     if copy:
         export = _copy_of(view, export, on_device)
         export.read_only = False
-    elif view.read_only and not versioned:
+    elif view.read_only and not versioned and not _came_unflagged(view):
         raise BufferError(
             f"__dlpack__: tensor {view.id} wraps read-only memory, which a legacy capsule cannot say. "
             "Ask for max_version=(1, 0) or copy=True"
