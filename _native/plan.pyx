@@ -59,6 +59,16 @@ cdef Range addresses_of(View view) noexcept:
     return Range(<size_t>pointer_to(buffer, view.range.begin), <size_t>pointer_to(buffer, view.range.end))
 
 
+cdef bint are_other_rows(View target, source, target_rows, source_rows) except -1:
+    """Whether a copy within one tensor reads no row that it writes, and so needs no room for a stage."""
+    if type(source) is not View:
+        return False
+    cdef View view = source
+    if view.storage != target.storage or view.range.begin != target.range.begin or view.dtype != target.dtype:
+        return False
+    return not np.isin(source_rows, target_rows).any()
+
+
 cdef class Plan:
     """Targets and sources are views or NumPy arrays. The caller has checked their shapes and bounds."""
 
@@ -158,7 +168,10 @@ cdef class Plan:
         self, View target, source, const long long[::1] target_rows, const long long[::1] source_rows
     ):
         """Copy rows of axis 0, pair by pair. No target row comes twice."""
-        if not self.needs_stage(target, source, source.dtype.itemsize):
+        if (
+            are_other_rows(target, source, target_rows, source_rows)
+            or not self.needs_stage(target, source, source.dtype.itemsize)
+        ):
             self.add_rows(target, source, target_rows, source_rows)
             return
         in_order = np.arange(source_rows.shape[0], dtype=np.longlong)
