@@ -16,7 +16,7 @@ from aiotensor.shapes import as_rows, as_shape
 def plan_rows(plan: Plan, target: View, source: View | Array, index: Any, source_index: Any) -> None:
     if not target.shape or not source.shape or target.shape[1:] != source.shape[1:]:
         raise ValueError(
-            f"copy_from: indices pick rows, and the rows of shape {source.shape} are not those of {target.shape}"
+            f"copy_from: indices pick rows, and those of shape {source.shape} are not those of {target.shape}"
         )
     target_rows = as_rows("copy_from", "index", index, target.shape[0])
     source_rows = as_rows("copy_from", "source_index", source_index, source.shape[0])
@@ -31,8 +31,18 @@ def plan_rows(plan: Plan, target: View, source: View | Array, index: Any, source
     plan.copy_rows(target, source, target_rows, source_rows)
 
 
+def _as_samples(engine: Engine, given: Iterable[Any]) -> list[View | Array]:
+    # An empty list has no dtype, nor a shape for its rows, so it takes those of the other samples.
+    sources = [
+        None if isinstance(sample, list | tuple) and not sample else as_source("stack", engine, sample)
+        for sample in given
+    ]
+    model = next((source for source in sources if source is not None), np.empty(0))
+    return [np.empty((0, *model.shape[1:]), model.dtype) if source is None else source for source in sources]
+
+
 def plan_stack(plan: Plan, engine: Engine, samples: Iterable[Any], pad_value: Any, on_device: bool) -> View:
-    sources = [as_source("stack", engine, sample) for sample in samples]
+    sources = _as_samples(engine, samples)
     if not sources:
         raise ValueError("stack: there are no samples, so there is no shape or dtype to give the result")
     shape, dtype = sources[0].shape, as_dtype("stack", sources[0].dtype)
