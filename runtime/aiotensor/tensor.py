@@ -317,6 +317,12 @@ class Tensor:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return pickling.reduce(exchange.as_array(self._view, self._view.export(b"pickle", False)), protocol)
 
+    def __copy__(self) -> "Tensor":
+        return Tensor(self._view)  # another handle on the same bytes
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self.clone()
+
     def __repr__(self) -> str:
         head = f"Tensor(id={self.id}, shape={self.shape}, dtype={self.dtype}"
         try:
