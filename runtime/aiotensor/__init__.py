@@ -15,6 +15,8 @@ from aiotensor.errors import (
     OutOfMemoryError,
 )
 from aiotensor.events import WaitEvent, run
+from aiotensor.files.loading import load, load_metadata
+from aiotensor.files.saving import save
 from aiotensor.lease import DeviceHandle
 from aiotensor.runtime import Runtime
 from aiotensor.stats import PoolStats, Stats
@@ -48,6 +50,9 @@ __all__ = [
     "WaitEvent",
     "combine_tensor_list_contiguous",
     "devices",
+    "load",
+    "load_metadata",
     "opencl_context",
     "run",
+    "save",
 ]

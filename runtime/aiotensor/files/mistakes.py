@@ -7,6 +7,7 @@ from aiotensor.errors import FormatError
 SAMPLE_BYTES = 256
 
 _NEVER_UNPICKLED = "which is never unpickled; convert it to .safetensors or .npy where you trust it"
+TORCH_ARCHIVE = f"it is a torch.save archive around a pickle, {_NEVER_UNPICKLED}"
 
 # The first match wins, so a pattern comes before any that is more general.
 _SIGNATURES = [
@@ -15,7 +16,7 @@ _SIGNATURES = [
         rb"version https://git-lfs",
         "it is a Git LFS pointer, not the data; fetch the data with `git lfs pull`",
     ),
-    (rb"PK\x03\x04.{26}[^\0]*?data\.pkl", f"it is a torch.save archive of pickles, {_NEVER_UNPICKLED}"),
+    (rb"PK\x03\x04.{26}[^\0]*?data\.pkl", TORCH_ARCHIVE),
     (
         rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46",
         f"it is a torch.save pickle, {_NEVER_UNPICKLED}",
@@ -37,5 +38,5 @@ def recognise(start: bytes) -> str | None:
 
 
 def wrong_format(name: str, expected: str, start: bytes, otherwise: str) -> FormatError:
-    """The error for a file that is not `expected`. `otherwise` is the cause unless `start` shows a better one."""
+    """The error for a file that is not `expected`. The cause is `otherwise` unless `start` shows it."""
     return FormatError(f"{name} is not {expected}: {recognise(start) or otherwise}")

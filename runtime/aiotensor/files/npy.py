@@ -2,18 +2,19 @@
 
 import io
 import math
-import sys
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from numpy.lib import format as npy_format
 
+from aiotensor._native.files import SourceFile
+from aiotensor.dtypes import as_dtype
 from aiotensor.errors import FormatError
+from aiotensor.files.entries import Entry, Stream, check_shape
 from aiotensor.files.mistakes import SAMPLE_BYTES, wrong_format
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header
-MAX_DIMENSIONS = 64
 
 _LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
 
@@ -62,14 +63,30 @@ def read_header(file: BinaryIO, name: str, size: int) -> NpyHeader:
     return header
 
 
-def check_shape(name: str, shape: tuple[int, ...], itemsize: int) -> None:
-    """Raises `FormatError` for a shape that no array can have, even an empty one."""
-    if len(shape) > MAX_DIMENSIONS:
-        raise FormatError(f"{name}: it has {len(shape)} dimensions, over the limit of {MAX_DIMENSIONS}")
-    if any(type(length) is not int or length < 0 for length in shape):
-        raise FormatError(f"{name}: the shape {shape} must be whole numbers, none of them negative")
-    if math.prod(length or 1 for length in shape) * max(itemsize, 1) > sys.maxsize:
-        raise FormatError(f"{name}: its shape overflows 64 bits")
+def read_entry(source: SourceFile) -> Entry:
+    """The one tensor of a .npy file."""
+    header = read_header(cast(BinaryIO, Stream(source)), source.path, source.size)
+    return as_entry(header, source.path, "", 0)
+
+
+def as_entry(header: NpyHeader, where: str, name: str, start: int) -> Entry:
+    """The tensor of an array whose header is at byte `start`. Raises `FormatError` if none can hold it."""
+    try:
+        dtype = as_dtype(where, header.dtype)
+    except TypeError as error:
+        lost = header.dtype.kind == "V" and header.dtype.names is None
+        hint = ". NumPy saves bfloat16 and float8 so, without their type; use .safetensors" if lost else ""
+        raise FormatError(f"{error}{hint}") from None
+    reordered = header.fortran_order and sum(extent > 1 for extent in header.shape) > 1
+    return Entry(name, header.shape, dtype, start + header.data_offset, not header.dtype.isnative, reordered)
+
+
+def encode_header(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bytes:
+    if dtype.type.__module__ != "numpy":
+        raise TypeError(f"save: a .npy file cannot name the dtype {dtype}; save it to .safetensors instead")
+    stream = io.BytesIO()
+    npy_format.write_array_header_1_0(stream, {"descr": dtype.str, "fortran_order": False, "shape": shape})
+    return stream.getvalue()
 
 
 def _read_exactly(file: BinaryIO, name: str, count: int) -> bytes:

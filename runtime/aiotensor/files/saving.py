@@ -1,0 +1,77 @@
+"""at.save: one operation that writes the tensors to a draft, and one that puts it in place."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from aiotensor._native.drafts import Commit, Destination, Draft
+from aiotensor._native.plan import Plan
+from aiotensor._native.view import View
+from aiotensor.events import After, WaitEvent
+from aiotensor.files import npy, safetensors
+from aiotensor.files.entries import PathLike, as_path
+from aiotensor.tensor import Tensor
+
+# Those with a save under way, so that saves to one path take effect in call order.
+_destinations: WeakValueDictionary[bytes, Destination] = WeakValueDictionary()
+
+
+def save(
+    path: PathLike,
+    data: Tensor | Mapping[str, Tensor],
+    *,
+    metadata: Mapping[str, str] | None = None,
+    after: After = None,
+) -> WaitEvent[None]:
+    """Save a tensor to a .npy file, or a dict of them to a .safetensors file, from whichever side is current.
+
+    The values are those at this call: later writes to the tensors wait until they have been read. The file
+    is replaced in one step, once the new one is on disk; after a failure or a kill the old one is whole.
+    Cancelling the wait does not stop the save, and closing the runtime waits for it.
+    """
+    path = as_path("save", path)
+    header, views = _lay_out(path, data, metadata)
+    engine = views[0].engine
+    if any(view.engine is not engine for view in views):
+        raise ValueError("save: the tensors belong to several runtimes; copy them to one with rt.tensor(t)")
+    target = os.fsencode(Path(path).absolute())
+    destination = _destinations.setdefault(target, Destination(target))
+    draft = Draft(destination, f".aiotensor-{secrets.token_hex(8)}.tmp".encode(), header)
+
+    writes = Plan(engine, b"save", after)
+    position = 0
+    for view in views:
+        writes.run(draft, None, view, position, view.nbytes)
+        position += view.nbytes
+    commit = Plan(engine, b"save", writes.submit(None))
+    commit.run(Commit(draft), None, None, 0, 1)
+    return commit.submit(None)
+
+
+def _lay_out(
+    path: str, data: Tensor | Mapping[str, Tensor], metadata: Mapping[str, str] | None
+) -> tuple[bytes, list[View]]:
+    if path.lower().endswith(".npy"):
+        if isinstance(data, Mapping):
+            raise TypeError(f"save: {path} can hold one tensor; save a dict to a .safetensors file")
+        if metadata is not None:
+            raise ValueError(f"save: {path} cannot hold metadata; a .safetensors file can")
+        view = _view_of("data", data)
+        return npy.encode_header(view.shape, view.dtype), [view]
+    if not path.lower().endswith(".safetensors"):
+        raise ValueError(f"save: the name must end in .npy or .safetensors, got {path}")
+    if not isinstance(data, Mapping) or not all(isinstance(name, str) for name in data):
+        raise TypeError(f"save: {path} holds tensors under names that are strings; pass {{'name': tensor}}")
+    if not data:
+        raise ValueError("save: the dict has no tensors, so there is no runtime to write the file")
+    return safetensors.lay_out(
+        {name: _view_of(repr(name), tensor) for name, tensor in data.items()}, metadata
+    )
+
+
+def _view_of(what: str, tensor: object) -> View:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"save: {what} is a {type(tensor).__name__}, not a Tensor; rt.wrap it, with no copy")
+    return tensor._view
