@@ -163,7 +163,7 @@ cdef class Draft(Procedure):
         destination.drafts += 1
         self.sheet.turn = destination.drafts
         self.sheet.slot = &destination.slot
-        self.sheet.path = string(destination.slot.folder).append("/").append(<string>name)
+        self.sheet.path = <bytes>os.path.join(<bytes>destination.slot.folder, name)
         self.sheet.header = header
         self.recipe = set_up(&self.state, &self.sheet)
         self.recipe.source_size = 1
