@@ -4,16 +4,25 @@ import weakref
 
 cimport cython
 from libc.stdint cimport uintptr_t
+from libcpp.string cimport string
 
 from aiotensor._native.devices.device cimport Backend, Device
 from aiotensor._native.event cimport event_for, user_event_for
-from aiotensor._native.failure cimport Failure, into_exception
-from aiotensor._native.graph cimport advance, advance_and_unlock, new_barrier, new_node, release, retain
+from aiotensor._native.failure cimport DEVICE_LOST, Failure, describe, into_exception
+from aiotensor._native.graph cimport (
+    advance,
+    advance_and_unlock,
+    new_barrier,
+    new_node,
+    note_if_lost,
+    release,
+    retain,
+)
 from aiotensor._native.holders cimport check_barrier
 from aiotensor._native.keeper cimport trim
 from aiotensor._native.markers cimport await_marker
 from aiotensor._native.memory cimport Account
-from aiotensor._native.releases cimport drain_releases
+from aiotensor._native.releases cimport drain_releases, drop_failure
 from aiotensor._native.scheduler cimport (
     check_open,
     close_scheduler,
@@ -124,9 +133,18 @@ cdef class Engine:
         cdef Device* device = self.scheduler.memory.device
         cdef void* marker = NULL
         cdef Failure* failure = device.mark(device, handle, &marker)
-        if failure != NULL:
+        if failure == NULL:
+            return marker
+        if failure.kind != DEVICE_LOST:
+            failure.message = string(name).append(": ").append(failure.message)
             raise into_exception(failure)
-        return marker
+        error = describe(failure)
+        failure.seen = True
+        lock()
+        note_if_lost(&self.scheduler.memory.agenda, failure)  # nobody else may be touching the device
+        drop_failure(failure)
+        advance_and_unlock()
+        raise error
 
     def check_open(self, bytes name):
         self.check(name)
