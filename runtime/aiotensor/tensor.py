@@ -9,6 +9,7 @@ import numpy as np
 
 from aiotensor import exchange, pickling
 from aiotensor._native.event import answering
+from aiotensor._native.export import Export
 from aiotensor._native.plan import Plan
 from aiotensor._native.recipes import Comparison
 from aiotensor._native.view import View, allocate
@@ -35,7 +36,8 @@ class Tensor:
     Each operation takes `after=`, a WaitEvent or several. Cancelling a wait never cancels the work.
     """
 
-    __slots__ = ("__weakref__", "_view")
+    __slots__ = ("__weakref__", "_described", "_view")
+    _described: dict[tuple[int, int], Export]
 
     def __init__(self, view: View) -> None:
         if type(view) is not View:
@@ -312,7 +314,10 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         view = self._view
         exchange.check_cuda_array(view, view.on_device)
-        return exchange.cuda_array_interface(view, view.export(b"__cuda_array_interface__", True))
+        export = view.export(b"__cuda_array_interface__", True)
+        # The consumer holds only this handle, so the handle holds the bytes, whatever becomes of the storage.
+        self._described = getattr(self, "_described", {}) | {(export.handle, export.offset): export}
+        return exchange.cuda_array_interface(view, export)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return pickling.reduce(exchange.as_array(self._view, self._view.export(b"pickle", False)), protocol)
