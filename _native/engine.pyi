@@ -1,5 +1,5 @@
 from typing import Any, Protocol, Self, type_check_only
-from weakref import WeakSet
+from weakref import ref
 
 from typing_extensions import disjoint_base
 
@@ -18,7 +18,7 @@ class Engine:
     has_streams: bool
     dlpack_device: tuple[int, int]
     workers: int
-    prefetchers: WeakSet[Prefetcher]
+    prefetchers: set[ref[Prefetcher]]
     def __new__(
         cls,
         backend: Backend,

@@ -1,7 +1,5 @@
 """A scheduler as Python holds it, and the frame around every call into it."""
 
-import weakref
-
 cimport cython
 from libc.stdint cimport uintptr_t
 from libcpp.string cimport string
@@ -77,7 +75,7 @@ cdef class Engine:
         self.has_streams = device.mark != NULL
         self.dlpack_device = (device.dlpack_type, device.dlpack_id)
         self.workers = workers
-        self.prefetchers = weakref.WeakSet()
+        self.prefetchers = set()  # of weak references: a WeakSet cannot be listed while a thread adds to it
         self.generation = generation()
         self.scheduler = new_scheduler(device, on_host, on_device, timeout, workers, spins)
         backend.device = NULL
@@ -111,8 +109,10 @@ cdef class Engine:
             raise into_exception(call.refusal)
         cdef WaitEvent event = event_for(call.node, value)
         if call.short_of_memory:
-            for prefetcher in list(self.prefetchers):
-                prefetcher.give_way()
+            for reference in list(self.prefetchers):
+                prefetcher = reference()
+                if prefetcher is not None:
+                    prefetcher.give_way()
         drain_releases()
         return event
 

@@ -275,7 +275,7 @@ async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path):
         for _ in range(1000):
             async for _ in loader:
                 break
-        assert len(loader._trails) < 100
+        assert len(loader._epochs) < 100
     del _
     assert counts() == before
     assert rt.stats().host.in_use == rt.stats().device.in_use == rt.stats().pending == 0

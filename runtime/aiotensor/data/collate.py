@@ -1,8 +1,8 @@
 """Turns Python samples into a batch. Their arrays are read where they lie, straight into pooled memory."""
 
-import numbers
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
+from contextlib import suppress
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,19 @@ from aiotensor._native.columns import Column, ColumnGather, Itinerary, submit_ba
 from aiotensor._native.engine import Engine
 from aiotensor._native.view import View
 from aiotensor.data.convert import Conversions, check_fields, make_column
-from aiotensor.data.window import Draft
+from aiotensor.data.fetch import Haul
+from aiotensor.data.window import Draft, Window
 from aiotensor.dtypes import Array
+from aiotensor.errors import ClosedError
 from aiotensor.tensor import Tensor
 
 Path = tuple[Hashable, ...]
 # Makes one part of the batch from the tensors of all its numeric fields.
 Builder = Callable[[list[Tensor]], Any]
+
+_NOT_NUMERIC = "SUOTMm"  # kinds of dtype
+_LOOK_SECONDS = 0.05  # between looks at whether a tensor that waits for memory is still wanted
+_layout_of = attrgetter("shape", "dtype")
 
 
 def _field(path: Path) -> Hashable:
@@ -27,32 +33,25 @@ def _field(path: Path) -> Hashable:
 
 
 def _is_number(value: Any) -> bool:
-    if isinstance(value, np.generic):
-        return value.dtype.kind not in "SUOMm" and value.dtype.names is None
-    return isinstance(value, numbers.Complex) and type(value).__module__ == "builtins"
+    """One of Python's own, which have no dtype and widen as they do in a list."""
+    return isinstance(value, int | float | complex) and not isinstance(value, np.generic)
 
 
 def _is_array(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind not in "SUOTMm" and value.dtype.names is None
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind not in _NOT_NUMERIC and value.dtype.names is None
     return hasattr(value, "__dlpack__")
 
 
-def _is_numbers(value: Any) -> bool:
-    """A number, or a list of them such as token ids, or a list of such lists."""
-    while (
-        isinstance(value, list)
-        and value
-        and all(type(item) is type(value[0]) or _is_number(item) for item in value)
-    ):
-        value = value[0]
-    return _is_number(value)
-
-
-def _rebuild(model: Any, parts: list[Any]) -> Any:
-    if isinstance(model, list):
-        return parts
-    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)
+def _is_numeric(value: Any) -> bool:
+    """An array, a number, or a list of numbers such as token ids, or a list of such lists."""
+    if not isinstance(value, list):
+        return _is_number(value) or _is_array(value)
+    kinds = dict(zip(map(type, value), value, strict=True))
+    return bool(kinds) and (
+        all(_is_number(item) or (isinstance(item, np.generic) and _is_array(item)) for item in kinds.values())
+        or (set(kinds) == {list} and all(map(_is_numeric, value)))
+    )
 
 
 def _describe(value: Any) -> str:
@@ -65,81 +64,119 @@ def _describe(value: Any) -> str:
     return f"{type(value).__name__} {value!r:.40}"
 
 
-@dataclass
+# The builders keep no sample: one that holds a tensor would hold its memory.
+
+
+def _dict_builder(parts: dict[Hashable, Builder]) -> Builder:
+    return lambda tensors: {key: build(tensors) for key, build in parts.items()}
+
+
+def _sequence_builder(kind: type, parts: list[Builder]) -> Builder:
+    make = getattr(kind, "_make", list if issubclass(kind, list) else tuple)
+    return lambda tensors: make([build(tensors) for build in parts])
+
+
+def _constant_builder(value: Any) -> Builder:
+    return lambda tensors: value
+
+
 class Collation:
     """Walks samples, or what the user's `collate` made of them, and makes a column of each numeric field."""
 
-    engine: Engine
-    conversions: Conversions
-    keys: Sequence[Any]
-
-    def __post_init__(self) -> None:
+    def __init__(self, engine: Engine, window: Window, conversions: Conversions, keys: Sequence[Any]) -> None:
+        self._engine = engine
+        self._window = window
+        self._conversions = conversions
+        self._keys = keys
         self.fields: list[Hashable] = []
         self.columns: list[Column] = []
         self.counts: list[int] = []
-
-    def _mismatch(self, path: Path, values: Sequence[Any], position: int) -> ValueError:
-        where = f"in field {_field(path)!r}, " if path else ""
-        return ValueError(
-            f"DataLoader: {where}sample {self.keys[position]} has {_describe(values[position])}, but sample "
-            f"{self.keys[0]} has {_describe(values[0])}. To pad or merge samples, pass collate="
-        )
+        self.pooled_bytes = 0  # of the tensors that the user's code made
 
     def _require(self, path: Path, values: Sequence[Any], agrees: Callable[[Any], bool]) -> None:
-        if not all(map(agrees, values)):
-            raise self._mismatch(path, values, list(map(agrees, values)).index(False))
+        for position, value in enumerate(values):
+            if not agrees(value):
+                where = f"in field {_field(path)!r}, " if path else ""
+                raise ValueError(
+                    f"DataLoader: {where}sample {self._keys[position]} has {_describe(value)}, but sample "
+                    f"{self._keys[0]} has {_describe(values[0])}. To pad or merge samples, pass collate="
+                )
 
     def _as_array(self, path: Path, value: Any) -> Array:
-        if type(value) is np.ndarray:
-            return value
-        source = exchange.as_source(f"DataLoader: field {_field(path)!r}", self.engine, value)
-        return Tensor(source).numpy().wait() if isinstance(source, View) else source
+        operation = f"DataLoader: field {_field(path)!r}"
+        try:
+            source = exchange.as_source(operation, self._engine, value)
+        except ValueError as error:
+            if not isinstance(value, list):
+                raise
+            raise ValueError(f"{operation} has lists of uneven length. To pad them, pass collate=") from error
+        if not isinstance(source, View):
+            return source
+        # A draft must hold no pooled memory until it is submitted, or it could not give way.
+        self.pooled_bytes += source.nbytes
+        values = Tensor(source).numpy()
+        while not self._window.closed:
+            with suppress(TimeoutError):
+                return values.wait(_LOOK_SECONDS)
+        raise ClosedError("DataLoader: the epoch has ended")
+
+    def _as_arrays(self, path: Path, values: Sequence[Any], kinds: set[type]) -> list[Array]:
+        if kinds == {np.ndarray}:
+            return list(values)
+        kind: Any = type(values[0])
+        if len(kinds) == 1 and kind.__module__ == "torch":
+            # Many times quicker than DLPack, which takes what this refuses: bfloat16, devices and gradients.
+            with suppress(TypeError, RuntimeError):
+                return list(map(kind.numpy, values))
+        self._require(path, values, _is_numeric)
+        return [self._as_array(path, value) for value in values]
 
     def _add(self, path: Path, arrays: list[Array], samples: bool) -> Builder:
-        position, field = len(self.columns), _field(path)
+        field = _field(path)
         self.fields.append(field)
-        self.columns.append(make_column(field, arrays, self.conversions.get(field), samples=samples))
+        self.columns.append(make_column(field, arrays, self._conversions.get(field), samples=samples))
         self.counts.append(len(arrays) if samples else len(arrays[0]))
-        return lambda tensors: tensors[position]
+        return itemgetter(len(self.columns) - 1)
+
+    def _stack_numeric(self, values: Sequence[Any], path: Path) -> Builder:
+        first, kinds = values[0], set(map(type, values))
+        if len(kinds) == 1 and (_is_number(first) or isinstance(first, np.generic)):
+            return self._add(path, [np.array(values)], samples=False)
+        if all(isinstance(value, list) or _is_number(value) for value in values):
+            with suppress(ValueError):  # they differ in shape, which is put into words below
+                if _is_array(whole := np.array(values)):
+                    return self._add(path, [whole], samples=False)
+        arrays = self._as_arrays(path, values, kinds)
+        if len(set(map(_layout_of, arrays))) > 1:
+            self._require(path, arrays, lambda array: _layout_of(array) == _layout_of(arrays[0]))
+        return self._add(path, arrays, samples=True)
 
     def stack(self, values: Sequence[Any], path: Path = ()) -> Builder:
         first = values[0]
         if isinstance(first, Mapping):
-            self._require(
-                path, values, lambda value: isinstance(value, Mapping) and value.keys() == first.keys()
-            )
-            named = {key: self.stack([value[key] for value in values], (*path, key)) for key in first}
-            return lambda tensors: {key: build(tensors) for key, build in named.items()}
-        if _is_number(first):
-            if len(set(map(type, values))) > 1:
-                # Python's own numbers widen, as in a list; NumPy's have a dtype, which must agree.
-                own = not isinstance(first, np.generic)
-                self._require(path, values, lambda v: type(v) is type(first) or (own and _is_number(v)))
-            return self._add(path, [np.array(values)], samples=False)
-        if _is_array(first) or _is_numbers(first):
-            self._require(path, values, lambda v: type(v) is type(first) or _is_array(v) or _is_numbers(v))
-            arrays = [self._as_array(path, value) for value in values]
-            shape, dtype = arrays[0].shape, arrays[0].dtype
-            self._require(path, arrays, lambda array: array.shape == shape and array.dtype == dtype)
-            return self._add(path, arrays, samples=True)
+            names = first.keys()
+            self._require(path, values, lambda v: isinstance(v, dict | Mapping) and v.keys() == names)
+            return _dict_builder({key: self.stack([v[key] for v in values], (*path, key)) for key in first})
+        if _is_numeric(first):
+            return self._stack_numeric(values, path)
         if isinstance(first, tuple) or (isinstance(first, list) and (not path or any(map(_is_array, first)))):
-            self._require(
-                path, values, lambda value: isinstance(value, tuple | list) and len(value) == len(first)
-            )
+            if len(set(map(type, values))) > 1 or len(set(map(len, values))) > 1:
+                self._require(path, values, lambda v: isinstance(v, tuple | list) and len(v) == len(first))
             parts = [self.stack(part, (*path, i)) for i, part in enumerate(zip(*values, strict=True))]
-            return lambda tensors: _rebuild(first, [build(tensors) for build in parts])
-        return lambda tensors: list(values)
+            return _sequence_builder(type(first), parts)
+        # Or a field would be a tensor or a list depending on which sample came first.
+        if set(map(type, values)) != {str}:
+            self._require(path, values, lambda value: not _is_numeric(value))
+        return _constant_builder(list(values))
 
     def adopt(self, value: Any, path: Path = ()) -> Builder:
         """The arrays in a finished batch become tensors; all else stays as it is."""
         if isinstance(value, Mapping):
-            named = {key: self.adopt(part, (*path, key)) for key, part in value.items()}
-            return lambda tensors: {key: build(tensors) for key, build in named.items()}
+            return _dict_builder({key: self.adopt(part, (*path, key)) for key, part in value.items()})
         if isinstance(value, tuple | list):
-            parts = [self.adopt(part, (*path, i)) for i, part in enumerate(value)]
-            return lambda tensors: _rebuild(value, [build(tensors) for build in parts])
-        if not _is_array(value):
-            return lambda tensors: value
+            return _sequence_builder(type(value), [self.adopt(v, (*path, i)) for i, v in enumerate(value)])
+        if isinstance(value, np.generic) or not _is_array(value):
+            return _constant_builder(value)
         array = self._as_array(path, value)
         build = self._add(path, [np.atleast_1d(array)], samples=False)
         return build if array.ndim else lambda tensors: build(tensors)[0]
@@ -148,31 +185,64 @@ class Collation:
 class SampleDraft(Draft):
     """It keeps the samples until the batch is delivered, so that the batch can give way and be made again."""
 
-    def __init__(self, number: int, engine: Engine, skipped: Sequence[Exception] = ()) -> None:
+    def __init__(self, number: int, engine: Engine, haul: Haul, collation: Collation, build: Builder) -> None:
         super().__init__(number)
-        self.skipped = skipped
-        self.is_empty = True
+        self.skipped = haul.errors
+        self.is_empty = not haul.keys
         self._engine = engine
-        self._gathers: list[ColumnGather] = []
-        self._counts: list[int] = []
-
-    def fill(
-        self,
-        samples: list[Any],
-        keys: Sequence[Any],
-        conversions: Conversions,
-        collate: Callable[..., Any] | None,
-    ) -> None:
-        collation = Collation(self._engine, conversions, keys)
-        self._build = collation.stack(samples) if collate is None else collation.adopt(collate(samples))
-        check_fields(conversions, collation.fields)
+        self._build = build
         self._counts = collation.counts
         in_order = Itinerary.of_epoch(max(self._counts, default=0), 0, 1, False, 0, 0)
         self._gathers = [ColumnGather(column, in_order) for column in collation.columns]
-        self.is_empty = False
 
     def submit(self, only_if_free: bool) -> list[View] | None:
-        return submit_batch(self._engine, self._gathers, 0, self._counts, only_if_free)
+        return (
+            submit_batch(self._engine, self._gathers, 0, self._counts, only_if_free) if self._counts else []
+        )
 
     def assemble(self, views: list[View]) -> Any:
         return self._build([Tensor(view) for view in views])
+
+
+class Collator:
+    """Fills one epoch's window with drafts. It is called on threads, and may block them."""
+
+    def __init__(
+        self, engine: Engine, window: Window, conversions: Conversions, collate: Callable[[Any], Any] | None
+    ) -> None:
+        self._engine = engine
+        self._window = window
+        self._conversions = conversions
+        self._collate = collate
+        self._pooled_bytes = 0  # the most that `collate` has taken from the runtime for a batch
+
+    def add(self, number: int, haul: Haul) -> None:
+        if self._collate is not None and self._pooled_bytes:
+            self._window.wait_for_room(number, self._pooled_bytes)
+        if self._window.closed:
+            return
+        collation = Collation(self._engine, self._window, self._conversions, haul.keys)
+        build = self._walk(collation, haul) if haul.keys else _constant_builder(None)
+        self._pooled_bytes = max(self._pooled_bytes, collation.pooled_bytes)
+        self._window.add(SampleDraft(number, self._engine, haul, collation, build))
+
+    def _walk(self, collation: Collation, haul: Haul) -> Builder:
+        samples = haul.samples
+        if self._collate is not None:
+            try:
+                batch = self._collate(samples)
+            except Exception as error:
+                error.add_note(f"while collating the samples {haul.keys!r:.200}")
+                raise
+            build = collation.adopt(batch)
+        elif (
+            isinstance(samples, Sized) and not isinstance(samples, Mapping) and len(samples) == len(haul.keys)
+        ):
+            build = collation.stack(list(samples))  # type: ignore[call-overload]
+        else:
+            raise ValueError(
+                f"DataLoader: __getitems__ gave {_describe(samples)} for {len(haul.keys)} indices. If that "
+                "is a finished batch, pass collate=lambda batch: batch"
+            )
+        check_fields(self._conversions, collation.fields)
+        return build

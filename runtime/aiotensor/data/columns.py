@@ -10,7 +10,8 @@ from aiotensor import exchange
 from aiotensor._native.columns import ColumnGather, Itinerary, submit_batch
 from aiotensor._native.engine import Engine
 from aiotensor._native.mapping import MappedFile, install_guard
-from aiotensor._native.view import View
+from aiotensor._native.plan import Plan
+from aiotensor._native.view import View, wrap_array
 from aiotensor.data.convert import Conversions, check_fields, make_column
 from aiotensor.data.window import Draft
 from aiotensor.dtypes import Array
@@ -124,12 +125,17 @@ class Columns:
     def is_native(self) -> bool:
         return len(self.numeric) == len(self._shards)
 
-    def draft(self, number: int, keys: list[Any]) -> "ColumnDraft":
-        """A batch of the rows that Python has picked."""
+    def _select(self, keys: list[Any]) -> tuple[list[ColumnGather], dict[Hashable, list[Any]]]:
         rows = as_rows("DataLoader", "the sampler", keys, self.length)
         gathers = self.gathers(Itinerary.of_rows(rows.tolist()))
-        listed = {f: _pick(shards, rows) for f, shards in self._shards.items() if f not in self.numeric}
-        return ColumnDraft(number, self, gathers, 0, len(rows), listed)
+        return gathers, {
+            f: _pick(shards, rows) for f, shards in self._shards.items() if f not in self.numeric
+        }
+
+    def draft(self, number: int, keys: list[Any]) -> "ColumnDraft":
+        """A batch of the rows that Python has picked."""
+        gathers, listed = self._select(keys)
+        return ColumnDraft(number, self, gathers, 0, len(keys), listed)
 
     def batch(self, values: dict[Hashable, Any]) -> Any:
         return values[None] if None in values else {field: values[field] for field in self._shards}
@@ -140,9 +146,15 @@ class Columns:
         return self.length
 
     def __getitems__(self, keys: list[Any]) -> list[Any]:
-        draft = self.draft(0, keys)
-        arrays = [Tensor(view).numpy().wait() for view in draft.submit(False) or ()]
-        fields = dict(zip(self.numeric, arrays, strict=True)) | (draft.listed or {})
+        # Into ordinary arrays: samples that are fetched ahead must not wait for the pool.
+        gathers, listed = self._select(keys)
+        arrays = [np.empty((len(keys), *column.sample_shape), column.dtype) for column in self._native]
+        if arrays:
+            plan = Plan(self.engine, b"DataLoader")
+            for gather, array in zip(gathers, arrays, strict=True):
+                plan.run(gather, wrap_array(self.engine, array), None, 0, array.size)
+            plan.submit(None).wait()
+        fields = dict(zip(self.numeric, arrays, strict=True)) | listed
         return [self.batch({field: rows[i] for field, rows in fields.items()}) for i in range(len(keys))]
 
 

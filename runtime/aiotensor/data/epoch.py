@@ -2,19 +2,16 @@
 
 import asyncio
 import sys
-import threading
-from collections.abc import Callable, Coroutine, Generator
-from concurrent.futures import Future
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from time import perf_counter
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
+from aiotensor.data.blocking import GRACE, BlockingReader
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.sources import Feed
 from aiotensor.data.window import Draft, Window
-from aiotensor.events import run
-
-Result = TypeVar("Result")
 
 # A timer needs two turns of the loop to wake its task, and the promise is one millisecond.
 _TURN_SECONDS = 0.00025
@@ -26,156 +23,186 @@ class Position:
 
     epoch: int
     batch: int = 0
-    restored: bool = False
-
-
-class Trail:
-    """What an epoch may leave running once it has been dropped."""
-
-    def __init__(self, window: Window, feed: Feed) -> None:
-        self.window = window
-        self.pipeline = feed if isinstance(feed, Pipeline) else None
-        self.loop: asyncio.AbstractEventLoop | None = None  # where the pipeline runs
-
-    async def aclose(self) -> None:
-        self.window.close()
-        if self.pipeline is not None and self.loop is asyncio.get_running_loop():
-            await self.pipeline.aclose()
-        await self.wait_for_memory()
-
-    async def wait_for_memory(self) -> None:
-        for event in self.window.unfinished():
-            await asyncio.shield(event)
-
-    def is_over(self) -> bool:
-        is_running = self.pipeline is not None and self.pipeline._is_running()
-        return self.window.closed and not self.window.unfinished() and not is_running
+    restored: bool = False  # and no batch has been delivered since
 
 
 class Epoch:
-    """Cancelling a wait for the next batch loses none. Dropping the epoch stops it."""
+    """It never refers to the user's iterator, whose loss stops it."""
 
     def __init__(
-        self, trail: Trail, feed: Feed, position: Position, on_error: Callable[[Exception], object] | None
+        self, window: Window, feed: Feed, position: Position, on_error: Callable[[Exception], object] | None
     ) -> None:
-        self._trail = trail
-        self._window = trail.window
+        self._window = window
+        self._pipeline = feed if isinstance(feed, Pipeline) else None
         self._numbers: Any = aiter(feed) if isinstance(feed, Pipeline) else feed
+        self._loop: asyncio.AbstractEventLoop | None = None  # where the pipeline runs under `async for`
+        self._reader: BlockingReader | None = None  # what runs it under plain `for`
         self._position = position
         self._on_error = on_error
         self._turn_ends = 0.0
-
-    def _stop(self) -> None:
-        self._numbers = None
-        self._window.close()
-
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
-            self._stop()
+        self._is_awaited = False
 
     def _take(self, number: int | None) -> Draft | None:
         """The draft of the next batch, or None at the end."""
-        if self._window.closed:
-            return None
         if number is None:
-            self._position.epoch += 1
-            self._position.batch = 0
+            if not self._window.closed:
+                self._position.epoch += 1
+                self._position.batch = 0
             return None
         draft = self._window.take(number)
-        if self._on_error is not None:
+        if draft is not None and self._on_error is not None:
             for error in draft.skipped:
-                self._on_error(error)
+                try:
+                    self._on_error(error)
+                except (StopIteration, StopAsyncIteration) as stop:  # it would pass for the end of the epoch
+                    raise RuntimeError(f"DataLoader: on_error raised {type(stop).__name__}") from stop
         return draft
 
-    def _delivered(self, draft: Draft) -> None:
-        self._window.taken = None
+    def _deliver(self, draft: Draft) -> bool:
+        """Count the draft as delivered, and say whether it has a batch to give."""
+        if not self._window.hand_over():
+            return False
         self._position.batch = draft.number + 1
+        self._position.restored = False
+        return not draft.is_empty
 
     async def _next_number(self) -> int | None:
-        self._trail.loop = asyncio.get_running_loop()
+        self._loop = asyncio.get_running_loop()
+        self._window.demand()
         async for number in self._numbers:
             if number is not None:
+                self._numbers._refill()
                 return int(number)
         return None
 
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> Any:
-        window = self._window
+    async def next_batch(self) -> Any:
+        if self._is_awaited:
+            raise RuntimeError("DataLoader: another task is already waiting for this epoch's next batch")
+        window, direct = self._window, self._pipeline is None
+        self._is_awaited = True
         try:
             if perf_counter() > self._turn_ends:
                 await asyncio.sleep(0)
                 self._turn_ends = perf_counter() + _TURN_SECONDS
             while not window.closed:
-                if (draft := window.taken) is None:
-                    direct = self._trail.pipeline is None
-                    draft = self._take(next(self._numbers, None) if direct else await self._next_number())
+                # One is taken already if the last wait was cancelled.
+                draft = window.taken or self._take(
+                    next(self._numbers, None) if direct else await self._next_number()
+                )
                 if draft is None:
                     break
                 views = draft.views or []
                 for view in views:
                     if not window.closed and not view.is_ready():
                         await view.wait_event(None)
-                if not window.closed:
-                    self._delivered(draft)
-                    if not draft.is_empty:
-                        return draft.assemble(views)
+                if self._deliver(draft):
+                    return draft.assemble(views)
         except Exception:
-            self._stop()
-            await self._trail.wait_for_memory()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(GRACE):
+                    await self.aclose()
             raise
+        finally:
+            self._is_awaited = False
         await self.aclose()
         raise StopAsyncIteration
 
+    def _next_number_blocking(self) -> int | None:
+        if self._pipeline is None:
+            return next(self._numbers, None)
+        if self._reader is None:
+            self._reader = BlockingReader(self._numbers)
+        self._window.demand()
+        return self._reader.next_number()
+
+    def next_batch_blocking(self) -> Any:
+        window = self._window
+        try:
+            while not window.closed and (draft := self._take(self._next_number_blocking())) is not None:
+                views = draft.views or []
+                for view in views:
+                    if not window.closed and not view.is_ready():
+                        view.wait_event(None).wait()
+                if self._deliver(draft):
+                    return draft.assemble(views)
+            raise StopIteration
+        except BaseException:
+            self.close(GRACE)
+            raise
+
+    def stop(self) -> None:
+        """Begin the cleanup, from any thread."""
+        self._window.close()
+        if self._reader is not None:
+            self._reader.stop()
+        elif self._pipeline is not None:
+            self._numbers._stop()
+
+    def close(self, timeout: float | None) -> None:
+        self.stop()
+        if self._reader is not None:
+            self._reader.close(timeout)
+        for event in self._window.unfinished():
+            event.wait()
+
+    async def aclose(self) -> None:
+        self.stop()
+        if self._reader is not None:
+            await self._reader.aclose()
+        elif self._loop is asyncio.get_running_loop():
+            await self._numbers.aclose()
+        for event in self._window.unfinished():
+            await asyncio.shield(event)
+
+    def is_over(self) -> bool:
+        if not self._window.closed or self._window.unfinished():
+            return False
+        if self._reader is not None:
+            return not self._reader.is_running()
+        return self._pipeline is None or not self._pipeline._is_running()
+
+
+class AsyncBatches:
+    """One epoch, from `aiter(loader)`. Dropping it stops the epoch."""
+
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        """The next batch. Cancelling loses none."""
+        try:
+            return await self._epoch.next_batch()
+        finally:
+            del self  # a cancelled task keeps its traceback, which would keep the epoch running
+
     async def aclose(self) -> None:
         """Stop, and wait until nothing of this epoch is running or holds memory."""
-        self._stop()
-        await self._trail.aclose()
+        await self._epoch.aclose()
 
-    def blocking(self) -> Generator[Any, None, None]:
-        helper = None if self._trail.pipeline is None else _HelperLoop()
-        try:
-            while not self._window.closed:
-                number = next(self._numbers, None) if helper is None else helper.call(self._next_number())
-                if (draft := self._take(number)) is None:
-                    break
-                for view in draft.views or ():
-                    view.wait_event(None).wait()
-                self._delivered(draft)
-                if not draft.is_empty:
-                    yield draft.assemble(draft.views or [])
-        finally:
-            if not sys.is_finalizing():  # by then the helper's thread can no longer run
-                self._window.close()
-                if helper is not None:
-                    helper.close(self.aclose())
-                self._stop()
-                for event in self._window.unfinished():
-                    event.wait()
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self._epoch.stop()
 
 
-class _HelperLoop:
-    """A loop on a thread of its own, since the caller's thread may have one running already, or none."""
+class Batches:
+    """One epoch, from `iter(loader)`. Dropping it stops the epoch, and so does Ctrl-C while it waits."""
 
-    def __init__(self) -> None:
-        started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
+    def __init__(self, epoch: Epoch) -> None:
+        self._epoch = epoch
 
-        async def serve() -> None:
-            done = asyncio.Event()
-            started.set_result((asyncio.get_running_loop(), done))
-            await done.wait()
+    def __iter__(self) -> Self:
+        return self
 
-        self._thread = threading.Thread(target=lambda: run(serve()), name="aiotensor loader", daemon=True)
-        self._thread.start()
-        self._loop, self._done = started.result()
+    def __next__(self) -> Any:
+        return self._epoch.next_batch_blocking()
 
-    def call(self, work: Coroutine[Any, Any, Result]) -> Result:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def close(self) -> None:
+        """Stop, and block until nothing of this epoch is running or holds memory."""
+        self._epoch.close(None)
 
-    def close(self, last: Coroutine[Any, Any, None]) -> None:
-        ended = asyncio.run_coroutine_threadsafe(last, self._loop)
-        ended.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._done.set))
-        # The collector may close an abandoned epoch on any thread, one of those that this would wait for too.
-        if not threading.current_thread().name.startswith("aiotensor "):
-            self._thread.join()
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self._epoch.close(GRACE)

@@ -1,108 +1,107 @@
 """Fetches the samples of a dataset. A batch is cut into parts, so that several samples can be under way."""
 
-import inspect
+import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
+
+from aiotensor.data.pipeline.map import is_async
+
+
+@dataclass
+class Haul:
+    """The samples that came, their indices, and the errors of those that are left out."""
+
+    keys: list[Any] = field(default_factory=list)
+    samples: Any = field(default_factory=list)  # a list, unless `__getitems__` gave something else
+    errors: list[Exception] = field(default_factory=list)
 
 
 class Assembly:
-    """The samples of one batch, as its parts come in."""
+    """One batch, as its parts come in."""
 
     def __init__(self, number: int, keys: list[Any], parts: int) -> None:
         self.number = number
-        self.keys = keys
-        self.samples: list[Any] = [None] * len(keys)
-        self.errors: dict[int, Exception] = {}
-        self.parts = parts
-        self._missing = parts
+        self.parts = min(parts, len(keys))
+        self._keys = keys
+        self._hauls: dict[int, Haul] = {}
         self._lock = threading.Lock()
 
-    def positions(self, part: int) -> range:
-        return range(len(self.keys) * part // self.parts, len(self.keys) * (part + 1) // self.parts)
+    def keys(self, part: int) -> list[Any]:
+        count = len(self._keys)
+        return self._keys[count * part // self.parts : count * (part + 1) // self.parts]
 
-    def complete(self) -> bool:
-        """Count a part as done, and say whether it was the last."""
+    def add(self, part: int, haul: Haul) -> Haul | None:
+        """The whole batch, if this was the last part to come."""
+        if self.parts == 1:
+            return haul
         with self._lock:
-            self._missing -= 1
-            return not self._missing
-
-
-Part = tuple[Assembly, int]
-
-
-def is_async_dataset(dataset: Any) -> bool:
-    return inspect.iscoroutinefunction(getattr(dataset, "__getitems__", None) or dataset.__getitem__)
+            self._hauls[part] = haul
+            if len(self._hauls) < self.parts:
+                return None
+        hauls = [self._hauls.pop(part) for part in range(self.parts)]
+        join = itertools.chain.from_iterable
+        return Haul(
+            list(join(haul.keys for haul in hauls)),
+            list(join(haul.samples for haul in hauls)),
+            list(join(haul.errors for haul in hauls)),
+        )
 
 
 class Fetcher:
-    def __init__(self, dataset: Any, skips: bool, stopped: Callable[[], bool]) -> None:
-        self._dataset = dataset
-        self._fetch_many = getattr(dataset, "__getitems__", None)
-        self._skips = skips
-        self._stopped = stopped
+    """Written once, as coroutines. For a plain dataset they never suspend, and `fetch_now` runs them."""
 
-    def _failed(self, assembly: Assembly, position: int, error: Exception) -> None:
-        error.add_note(f"while loading sample {assembly.keys[position]!r}")
+    def __init__(self, dataset: Any, skips: bool) -> None:
+        fetch_many = getattr(dataset, "__getitems__", None)
+        self.is_batched = callable(fetch_many)
+        self._call: Callable[[Any], Any] = fetch_many if callable(fetch_many) else dataset.__getitem__
+        self.is_async = is_async(self._call)
+        self._skips = skips
+
+    def fetch(self, keys: list[Any], stopped: Callable[[], bool]) -> Coroutine[Any, Any, Haul]:
+        return (self._together if self.is_batched else self._one_by_one)(keys, stopped)
+
+    def fetch_now(self, keys: list[Any], stopped: Callable[[], bool]) -> Haul:
+        try:
+            self.fetch(keys, stopped).send(None)
+        except StopIteration as end:
+            haul: Haul = end.value
+        return haul
+
+    def _excuse(self, error: Exception, what: str) -> Exception:
+        """Raise `error`, or return it for `on_error`."""
+        if isinstance(error, StopIteration | StopAsyncIteration):  # it would pass for the end of the epoch
+            cause, error = error, RuntimeError(f"DataLoader: the dataset raised {type(error).__name__}")
+            error.__cause__ = cause
+        error.add_note(f"while loading {what}")
         if not self._skips:
             raise error
-        assembly.errors[position] = error
+        return error
 
-    def _accept(self, assembly: Assembly, samples: Any) -> None:
-        if len(samples) != len(assembly.keys):
-            raise ValueError(
-                f"DataLoader: __getitems__ gave {len(samples)} samples for {len(assembly.keys)} indices"
-            )
-        assembly.samples = list(samples)
-
-    def _fetch_one(self, key: Any) -> Any:
-        return self._dataset[key] if self._fetch_many is None else self._fetch_many([key])
-
-    def _store(self, assembly: Assembly, position: int, fetched: Any) -> None:
-        assembly.samples[position] = fetched if self._fetch_many is None else fetched[0]
-
-    def _unexplained(self, assembly: Assembly, error: Exception | None) -> None:
-        """A failed `__getitems__` is asked again for each sample. If none fails alone, they all have."""
-        if error is not None and not assembly.errors and not self._stopped():
-            error.add_note(f"while loading the samples {assembly.keys!r:.200}")
-            if not self._skips:
-                raise error
-            assembly.errors = dict.fromkeys(range(len(assembly.keys)), error)
-
-    def fetch(self, part: Part) -> Part:
-        assembly, batch_error = part[0], None
-        if self._fetch_many is not None:
-            try:
-                samples = self._fetch_many(assembly.keys)
-            except Exception as error:
-                batch_error = error
-            else:
-                self._accept(assembly, samples)
-                return part
-        for position in assembly.positions(part[1]):
-            if self._stopped():
+    async def _one_by_one(self, keys: list[Any], stopped: Callable[[], bool]) -> Haul:
+        haul, call, is_batched, awaits = Haul(), self._call, self.is_batched, self.is_async
+        for key in keys:
+            if stopped():
                 break
             try:
-                self._store(assembly, position, self._fetch_one(assembly.keys[position]))
+                sample = call([key] if is_batched else key)
+                haul.samples.append(await sample if awaits else sample)
             except Exception as error:
-                self._failed(assembly, position, error)
-        self._unexplained(assembly, batch_error)
-        return part
-
-    async def fetch_async(self, part: Part) -> Part:
-        assembly, batch_error = part[0], None
-        if self._fetch_many is not None:
-            try:
-                samples = await self._fetch_many(assembly.keys)
-            except Exception as error:
-                batch_error = error
+                haul.errors.append(self._excuse(error, f"sample {key!r}"))
             else:
-                self._accept(assembly, samples)
-                return part
-        for position in assembly.positions(part[1]):
-            try:
-                self._store(assembly, position, await self._fetch_one(assembly.keys[position]))
-            except Exception as error:
-                self._failed(assembly, position, error)
-        self._unexplained(assembly, batch_error)
-        return part
+                haul.keys.append(key)
+        return haul
+
+    async def _together(self, keys: list[Any], stopped: Callable[[], bool]) -> Haul:
+        try:
+            samples = self._call(keys)
+            return Haul(keys, await samples if self.is_async else samples)
+        except Exception as error:
+            failure = error
+        # Each sample is asked for alone, to learn which it was. If none fails alone, they all have.
+        alone = await self._one_by_one(keys, stopped)
+        if not alone.errors:
+            return Haul(errors=[self._excuse(failure, f"the samples {keys!r:.200}")])
+        rest = await self._together(alone.keys, stopped) if alone.keys else Haul()
+        return Haul(rest.keys, rest.samples, alone.errors + rest.errors)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from aiotensor.data.convert import Convert, as_conversions
-from aiotensor.data.epoch import Epoch, Position, Trail
+from aiotensor.data.epoch import AsyncBatches, Batches, Epoch, Position
 from aiotensor.data.order import Order, Uneven, as_key
 from aiotensor.data.sources import Settings, open_source
 from aiotensor.data.window import Window
@@ -83,7 +83,7 @@ class DataLoader:
         self._source = open_source(source, self._settings)
         self._on_error = on_error
         self._position = Position(0)
-        self._trails: list[Trail] = []
+        self._epochs: list[Epoch] = []
         self._sampler_is_spent = False
         self._closed = False
 
@@ -106,22 +106,24 @@ class DataLoader:
         if self._sampler_is_spent:
             raise RuntimeError("DataLoader: the sampler is spent, since an iterator gives one epoch only")
         self._sampler_is_spent = isinstance(sampler, Iterator)
-        position = Position(self._position.epoch, self._position.batch if self._position.restored else 0)
+        last = self._position
+        position = Position(last.epoch, last.batch if last.restored else 0, last.restored)
         window = Window(settings.engine, settings.prefetch, position.batch)
         feed = self._source.feed(window, position.epoch, position.batch)
         self._position = position
-        self._trails = [trail for trail in self._trails if not trail.is_over()] + [Trail(window, feed)]
-        return Epoch(self._trails[-1], feed, position, self._on_error)
+        epoch = Epoch(window, feed, position, self._on_error)
+        self._epochs = [earlier for earlier in self._epochs if not earlier.is_over()] + [epoch]
+        return epoch
 
-    def __aiter__(self) -> Epoch:
-        return self._start()
+    def __aiter__(self) -> AsyncBatches:
+        return AsyncBatches(self._start())
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Batches:
         if self._source.is_async and asyncio._get_running_loop() is not None:
             raise RuntimeError(
                 "DataLoader: the source is async and a loop is running here, so use `async for`"
             )
-        return self._start().blocking()
+        return Batches(self._start())
 
     @property
     def epoch(self) -> int:
@@ -139,12 +141,12 @@ class DataLoader:
         # Not the rank: all ranks are at the same place, so one of them may save for all.
         order = self._settings.order
         return {
-            "samples": self._source.length,
+            "samples": self._source.size,
             "batch_size": order.batch_size,
             "shuffle": order.shuffle,
             "seed": order.seed,
             "drop_last": order.drop_last,
-            "sampler": self._settings.sampler is not None,
+            "sampler": self._settings.sampler is not None and {"length": self._source.length},
             "world_size": order.world_size,
             "uneven": order.uneven,
         }
@@ -174,24 +176,41 @@ class DataLoader:
             raise ValueError(f"load_state_dict: the state is of another loader: {'; '.join(differences)}")
         batch = as_integer("load_state_dict", "batch", state["batch"], least=0)
         # With uneven="keep" the first rank may have one batch more than this one.
-        if (length := self._source.length) is not None and batch > -(
-            -length // self._settings.order.step_size
-        ):
+        length = self._source.length
+        if length is not None and batch > -(-length // self._settings.order.step_size):
             raise ValueError(f"load_state_dict: batch {batch} is past the end of an epoch of {len(self)}")
         self._position = Position(as_key("epoch", state["epoch"]), batch, restored=True)
 
     # Closing
 
-    async def aclose(self) -> None:
-        """End any epoch, and wait until no task, thread or memory of it is left. Kept batches stay valid."""
+    def _stop(self) -> None:
         self._closed = True
-        for trail in self._trails:
-            trail.window.close()
-        for trail in self._trails:
-            await trail.aclose()
+        for epoch in self._epochs:
+            epoch.stop()
+
+    async def aclose(self) -> None:
+        """End any epoch, and wait until no task, thread or memory of it is left. Kept batches stay valid.
+
+        A call on a thread cannot be interrupted, so it is waited for. Cancelling ends only the wait.
+        """
+        self._stop()
+        for epoch in self._epochs:
+            await epoch.aclose()
+
+    def close(self) -> None:
+        """`aclose`, blocking this thread. The tasks of an `async for` end when their loop next runs."""
+        self._stop()
+        for epoch in self._epochs:
+            epoch.close(None)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

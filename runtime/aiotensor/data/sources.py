@@ -1,23 +1,29 @@
 """The kinds of source. Each feeds a window with drafts, itself or through a pipeline."""
 
 import itertools
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from aiotensor._native.engine import Engine
-from aiotensor.data.collate import SampleDraft
+from aiotensor.data import streams
+from aiotensor.data.collate import Collator
 from aiotensor.data.columns import ColumnDraft, Columns, is_path
 from aiotensor.data.convert import Conversions
-from aiotensor.data.fetch import Assembly, Fetcher, Part, is_async_dataset
+from aiotensor.data.fetch import Assembly, Fetcher, Haul
 from aiotensor.data.order import Order
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.window import Window
 
-_ASYNC_CONCURRENCY = 16
+Item = TypeVar("Item")
+
+_ASYNC_SAMPLES = 16
+_ASYNC_BATCHES = 4
 
 # A pipeline's items are the numbers of the drafts that it has put in the window, in order, or None.
 # A plain iterator's are the same, and it never waits.
@@ -36,35 +42,46 @@ class Settings:
     skips: bool
 
 
+def _length_of(given: object) -> int | None:
+    try:
+        return len(given)  # type: ignore[arg-type]
+    except (TypeError, NotImplementedError):  # torch's wrappers have a __len__ whatever they wrap
+        return None
+
+
+def _is_iterable_dataset(source: object) -> bool:
+    return any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
+
+
 class Source(ABC):
     is_async = False
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, data: Any) -> None:
         self.settings = settings
+        self._data = data
 
     @property
-    @abstractmethod
+    def size(self) -> int | None:
+        """The samples that the source has, if that is known."""
+        return _length_of(self._data)
+
+    @property
     def length(self) -> int | None:
         """The samples of an epoch, over all ranks, if that is known."""
+        return self.size if self.settings.sampler is None else _length_of(self.settings.sampler)
 
     @abstractmethod
     def feed(self, window: Window, epoch: int, first: int) -> Feed:
         """The batches of `epoch` from number `first` on."""
 
-    def _ahead(self, pipeline: Pipeline[int | None], parts: int = 1) -> Pipeline[int | None]:
+    def _ahead(self, pipeline: Pipeline[Item], parts: int = 1) -> Pipeline[Item]:
         return pipeline.prefetch(self.settings.prefetch * parts) if self.settings.prefetch else pipeline
+
+    def _collator(self, window: Window) -> Collator:
+        return Collator(self.settings.engine, window, self.settings.conversions, self.settings.collate)
 
 
 class IndexedSource(Source):
-    def __init__(self, settings: Settings, data: Sized) -> None:
-        super().__init__(settings)
-        self._data = data
-
-    @property
-    def length(self) -> int | None:
-        indices = self._data if self.settings.sampler is None else self.settings.sampler
-        return len(indices) if isinstance(indices, Sized) else None
-
     def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, list[Any]]]:
         """The number and the indices of each batch."""
         order, sampler = self.settings.order, self.settings.sampler
@@ -95,7 +112,7 @@ class ColumnSource(IndexedSource):
             window.add(self._columns.draft(*batch))
             return batch[0]
 
-        return self._ahead(Pipeline(self._batches(epoch, first)).map(draft))
+        return self._ahead(self._ahead(Pipeline(self._batches(epoch, first))).map(draft))
 
     def _feed_natively(self, window: Window, epoch: int, first: int) -> Iterator[int]:
         order, columns, ahead = self.settings.order, self._columns, self.settings.prefetch
@@ -112,49 +129,50 @@ class ColumnSource(IndexedSource):
 class DatasetSource(IndexedSource):
     def __init__(self, settings: Settings, dataset: Any) -> None:
         super().__init__(settings, dataset)
-        self.is_async = is_async_dataset(dataset)
-        self._concurrency = settings.concurrency or (_ASYNC_CONCURRENCY if self.is_async else 1)
-        batched = getattr(dataset, "__getitems__", None) is not None
-        self._parts = 1 if batched else min(self._concurrency, settings.order.batch_size)
+        self._fetcher = fetcher = Fetcher(dataset, settings.skips)
+        self.is_async = fetcher.is_async
+        usual = 1 if not self.is_async else _ASYNC_BATCHES if fetcher.is_batched else _ASYNC_SAMPLES
+        self._concurrency = settings.concurrency or usual
+        self._parts = 1 if fetcher.is_batched else min(self._concurrency, settings.order.batch_size)
+        # Shared by the epochs, since an abandoned one may still be in a call when the next begins.
+        self._calls = threading.Semaphore(self._concurrency)
 
-    def _parts_of(self, epoch: int, first: int) -> Iterator[Part]:
+    def _parts_of(self, epoch: int, first: int) -> Iterator[tuple[Assembly, int]]:
         for number, keys in self._batches(epoch, first):
             assembly = Assembly(number, keys, self._parts)
-            yield from ((assembly, part) for part in range(self._parts))
+            yield from ((assembly, part) for part in range(assembly.parts))
 
     def feed(self, window: Window, epoch: int, first: int) -> Feed:
-        settings = self.settings
-        fetcher = Fetcher(self._data, settings.skips, lambda: window.closed)
+        fetcher, collator = self._fetcher, self._collator(window)
 
-        def collate(part: Part) -> int | None:
+        def collate(fetched: tuple[Assembly, int, Haul]) -> int | None:
             # Whichever part ends last makes the draft; the one that is last in order announces it.
-            assembly = part[0]
-            if assembly.complete() and not window.closed:
-                errors = assembly.errors
-                kept = [position for position in range(len(assembly.keys)) if position not in errors]
-                skipped = {id(errors[position]): errors[position] for position in sorted(errors)}
-                draft = SampleDraft(assembly.number, settings.engine, list(skipped.values()))
-                if kept:
-                    samples, keys = (
-                        [values[i] for i in kept] for values in (assembly.samples, assembly.keys)
-                    )
-                    draft.fill(samples, keys, settings.conversions, settings.collate)
-                window.add(draft)
-            return assembly.number if part[1] == assembly.parts - 1 else None
+            assembly, part, haul = fetched
+            if (whole := assembly.add(part, haul)) is not None:
+                collator.add(assembly.number, whole)
+            return assembly.number if part == assembly.parts - 1 else None
 
-        def fetch_and_collate(part: Part) -> int | None:
-            return collate(fetcher.fetch(part))
+        async def fetch(job: tuple[Assembly, int]) -> tuple[Assembly, int, Haul]:
+            assembly, part = job
+            return assembly, part, await fetcher.fetch(assembly.keys(part), window.is_closed)
 
-        parts = Pipeline(self._parts_of(epoch, first))
+        def fetch_and_collate(job: tuple[Assembly, int]) -> int | None:
+            assembly, part = job
+            with self._calls:
+                haul = fetcher.fetch_now(assembly.keys(part), window.is_closed)
+            return collate((assembly, part, haul))
+
+        # Indices are drawn ahead too: the loop may get only one turn a batch in which to hand them out.
+        jobs = self._ahead(Pipeline(self._parts_of(epoch, first)), self._parts)
         if self.is_async:
-            return self._ahead(parts.map(fetcher.fetch_async, self._concurrency).map(collate), self._parts)
+            return self._ahead(jobs.map(fetch, self._concurrency).map(collate), self._parts)
         # One stage, so that its threads carry on while the consumer computes and the loop stands still.
-        return self._ahead(parts.map(fetch_and_collate, self._concurrency), self._parts)
+        return self._ahead(jobs.map(fetch_and_collate, self._concurrency), self._parts)
 
 
 class StreamSource(Source):
     def __init__(self, settings: Settings, stream: AsyncIterable[Any] | Iterable[Any]) -> None:
-        super().__init__(settings)
+        super().__init__(settings, stream)
         if settings.order.shuffle or settings.sampler is not None:
             raise ValueError(
                 f"DataLoader: {type(stream).__name__} is a stream, with no indices for shuffle= or sampler="
@@ -162,34 +180,37 @@ class StreamSource(Source):
         if settings.skips:
             raise ValueError("DataLoader: a stream that fails has ended, so on_error= has no sample to skip")
         self.is_async = isinstance(stream, AsyncIterable)
-        self._stream = stream
         self._spent = False
-
-    @property
-    def length(self) -> int | None:
-        return len(self._stream) if isinstance(self._stream, Sized) else None
+        self._reading = threading.Lock()  # an abandoned epoch may still be in a read when the next begins
 
     def feed(self, window: Window, epoch: int, first: int) -> Feed:
+        stream, order = self._data, self.settings.order
         if self._spent:
-            raise RuntimeError(
-                f"DataLoader: the source ({type(self._stream).__name__}) is spent, since an iterator gives "
-                "one epoch only. Pass an object whose __aiter__ or __iter__ starts afresh"
-            )
-        self._spent = isinstance(self._stream, AsyncIterator | Iterator)
-        settings, numbers = self.settings, itertools.count()
-        order = settings.order
+            raise streams.spent(stream)
+        # An IterableDataset may be its own iterator, and rewind in __iter__.
+        self._spent = isinstance(stream, AsyncIterator | Iterator) and not _is_iterable_dataset(stream)
+        collator, numbers = self._collator(window), itertools.count()
 
         def collate(step: list[Any]) -> int | None:
             number, samples = next(numbers), order.share(step)
             if number < first or not samples:  # a stream can only be read through to where it was
                 return None
-            keys = order.share(list(range(number * order.step_size, number * order.step_size + len(step))))
-            draft = SampleDraft(number, settings.engine)
-            draft.fill(samples, keys, settings.conversions, settings.collate)
-            window.add(draft)
+            start = number * order.step_size
+            collator.add(number, Haul(order.share(list(range(start, start + len(step)))), samples))
             return number
 
-        return self._ahead(Pipeline(self._stream).batch(order.step_size).map(collate))
+        def read_and_collate() -> Iterator[int | None]:
+            with closing(streams.steps(stream, order.step_size, window.is_closed)) as steps:
+                while True:
+                    with self._reading:
+                        step = next(steps, None)
+                    if step is None:
+                        return
+                    yield collate(step)
+
+        if self.is_async:
+            return self._ahead(Pipeline(streams.async_steps(stream, order.step_size)).map(collate))
+        return self._ahead(Pipeline(read_and_collate()))
 
 
 def open_source(source: Any, settings: Settings) -> Source:
@@ -202,10 +223,9 @@ def open_source(source: Any, settings: Settings) -> Source:
         return (
             ColumnSource(settings, columns) if settings.collate is None else DatasetSource(settings, columns)
         )
-    # torch's IterableDataset inherits a __getitem__ that only raises.
-    is_iterable_dataset = any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
     indexable = hasattr(source, "__getitem__") and (isinstance(source, Sized) or settings.sampler is not None)
-    if indexable and not is_iterable_dataset:
+    # torch's IterableDataset inherits a __getitem__ that only raises.
+    if indexable and not _is_iterable_dataset(source):
         return DatasetSource(settings, source)
     if isinstance(source, AsyncIterable | Iterable):
         return StreamSource(settings, source)

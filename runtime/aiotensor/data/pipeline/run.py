@@ -229,7 +229,16 @@ class PipelineIterator(Generic[T_co]):
         if self._run is not None:
             await self._run.aclose()
 
-    def __del__(self) -> None:
+    def _refill(self) -> None:
+        """Hand out work now, for a consumer that is about to hold the loop."""
+        if self._run is not None:
+            self._run.pacer.pump()
+
+    def _stop(self) -> None:
+        self._start = None
         if self._run is not None:
             # A finaliser may run on any thread, or in the middle of the pump.
             self._run.pacer.call_from_thread(self._run.stop)
+
+    def __del__(self) -> None:
+        self._stop()
