@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from harness import OURS, Heartbeat, Row, Trial, duration, main, race
 from huggingface_hub import hf_hub_download
 
 import aiotensor as at
+from harness import OURS, Heartbeat, Row, Trial, duration, main, race
 
 TARGET = 2
 MOST_DELAY = 0.010
