@@ -1,8 +1,8 @@
 """The Python exception behind a failure.
 
 A raised exception holds frames, frames hold tensors, and a tensor holds the failures of its ranges. The
-collector cannot see that last link, so native state keeps a raised exception only weakly, beside a copy
-that has no frames.
+collector cannot see that last link, so native state keeps an exception that Python has seen, and so may
+raise, only weakly, beside a copy that has no frames.
 """
 
 import copy
@@ -27,18 +27,25 @@ class _Anchor:
         return _Anchor, (None,)
 
 
-cdef object without_frames(error):
+cdef object duplicate(error):
+    if isinstance(error, BaseExceptionGroup):
+        return error.derive([without_frames(member) for member in error.exceptions])
     try:
         spare = copy.copy(error)
     except Exception:  # a constructor that does not take its own `args`
         spare = type(error).__new__(type(error))
-        spare.args = error.args
-        vars(spare).update(vars(error))
-    vars(spare).pop("_aiotensor_anchor", None)
-    spare.__notes__ = list(getattr(error, "__notes__", ()))
+    BaseException.__init__(spare, *error.args)  # or a constructor that words a message would do so twice
+    return spare
+
+
+cdef object without_frames(error):
+    spare = duplicate(error)
+    notes = list(getattr(error, "__notes__", ()))
     if error.__traceback__ is not None:
         frames = traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__))
-        spare.add_note("First raised at:\n" + "".join(frames.format()).rstrip())
+        notes.append("First raised at:\n" + "".join(frames.format()).rstrip())
+    vars(spare).update(vars(error), __notes__=notes)
+    vars(spare).pop("_aiotensor_anchor", None)
     return spare
 
 
@@ -68,25 +75,21 @@ cdef Cause attach(Failure* failure, error):
     return <Cause>failure.cause
 
 
-cdef Failure* user_failure(object error, bint raising) except NULL:
+cdef Failure* user_failure(object error) except NULL:
     cdef Failure* failure = new_failure(RAISED, b"")
-    cdef Cause cause = attach(failure, error)
-    if raising or error.__traceback__ or error.__context__ or error.__cause__:
-        cause.let_go()
+    attach(failure, error).let_go()
     return failure
 
 
-cdef object first_error(Failure* failure, bint raising):
+cdef object first_error(Failure* failure):
     cdef Cause cause = attach(failure, describe(failure)) if failure.cause == NULL else <Cause>failure.cause
     failure.seen = True
     error = cause.original()
-    if error is not None:
-        return error
-    return cause.let_go() if raising else cause.spare
+    return cause.let_go() if error is None else error
 
 
 cdef object dependency_error(const char* name, Failure* failure):
-    cause = first_error(failure, False)
+    cause = first_error(failure)
     error = DependencyError(f"{name.decode()}: it depends on work that failed with {cause!r}")
     error.__cause__ = cause
     return error

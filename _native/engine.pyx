@@ -28,7 +28,7 @@ from aiotensor._native.scheduler cimport (
     release_scheduler,
     start_call,
 )
-from aiotensor._native.threads cimport generation, lock, unlock
+from aiotensor._native.threads cimport generation, lock, stopping, unlock
 
 
 cdef struct Figures:
@@ -48,7 +48,9 @@ cdef object as_gates(const char* name, after):
         gates = [after]
     for gate in gates:
         if not isinstance(gate, WaitEvent):
-            raise TypeError(f"{name.decode()}: after= takes a WaitEvent or several, got {type(gate).__name__}")
+            raise TypeError(
+                f"{name.decode()}: after= takes a WaitEvent or several, got {type(gate).__name__}"
+            )
     return gates
 
 
@@ -189,7 +191,7 @@ cdef class Engine:
         cdef Call call
         start_call(&call, self.scheduler, "close")
         lock()
-        if self.generation == generation():  # in a forked child there is nothing to wait for
+        if self.generation == generation() and not stopping():  # or else no thread is left to wait for
             close_scheduler(self.scheduler)
             call.node = retain(self.scheduler.closed)
         return self.finish(&call, None)

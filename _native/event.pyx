@@ -11,8 +11,10 @@ from aiotensor._native.failure cimport CLOSED, new_failure
 from aiotensor._native.graph cimport advance_and_unlock, release, resolve
 from aiotensor._native.holders cimport check_wait
 from aiotensor._native.releases cimport drain_releases, drop_failure
-from aiotensor._native.threads cimport bystanders, generation, lock, now, sleep, unlock
+from aiotensor._native.threads cimport bystanders, generation, lock, now, sleep, stopping, unlock
 from aiotensor._native.waker cimport waker_of
+
+from aiotensor.errors import ClosedError
 
 cdef double SIGNAL_SECONDS = 0.05  # how long Ctrl-C may go unnoticed in `wait`
 
@@ -44,7 +46,7 @@ cdef class WaitEvent(Waiter):
             if self.node.inherited:
                 self.error = dependency_error(self.node.name, self.node.failure)
             else:
-                self.error = first_error(self.node.failure, True)
+                self.error = first_error(self.node.failure)
             self.error_traceback = self.error.__traceback__
         return self.error
 
@@ -65,8 +67,7 @@ cdef class WaitEvent(Waiter):
         """
         cdef double deadline = float("inf") if timeout is None else now() + timeout
         if not self.has_ended():
-            self.check_process()
-            check_wait(self.node, True)
+            check_can_end(self, True)
         while not self.has_ended():
             if not now() < deadline:
                 raise TimeoutError(f"{self.node.name.decode()}: still pending after {timeout} s")
@@ -83,12 +84,12 @@ cdef class WaitEvent(Waiter):
 
     def __await__(self):
         if not self.is_cancelled and not self.has_ended():
-            self.check_process()
-            check_wait(self.node, False)
+            check_can_end(self, False)
             self._asyncio_future_blocking = True
             yield self
         if self.is_cancelled:
             raise self._make_cancelled_error()
+        drain_releases()  # work that ended before it was awaited has woken no loop
         return self.outcome() if self.has_ended() else self.result()
 
     def done(self):
@@ -182,6 +183,20 @@ cdef class WaitEvent(Waiter):
         return f"<WaitEvent {self.node.name.decode()} {state}>"
 
 
+cdef int check_can_end(WaitEvent event, bint blocks_thread) except -1:
+    event.check_process()
+    if stopping():
+        raise ClosedError(f"{event.node.name.decode()}: the interpreter is exiting, so it will never end")
+    return check_wait(event.node, blocks_thread)
+
+
+cdef bint is_awaited(Node* node) noexcept nogil:
+    for edge in node.dependents:
+        if edge.node.unmet:  # a cancelled lease leaves its edge behind
+            return True
+    return False
+
+
 cdef class UserEvent(WaitEvent):
     """A WaitEvent that you end, from any thread. Dropping it unset fails whatever waits for it."""
 
@@ -192,7 +207,7 @@ cdef class UserEvent(WaitEvent):
         lock()
         if self.node.held:
             failure = new_failure(CLOSED, b"an rt.event() was dropped before it was set")
-            failure.seen = self.node.dependents.empty()
+            failure.seen = not is_awaited(self.node)
             resolve(self.node, failure)
         advance_and_unlock()
 
@@ -222,7 +237,7 @@ cdef class UserEvent(WaitEvent):
             error = error()
         if not isinstance(error, BaseException) or isinstance(error, StopIteration):
             raise TypeError(f"set_exception: needs an exception other than StopIteration, got {error!r}")
-        self.set(None, user_failure(error, False))
+        self.set(error, user_failure(error))  # the failure holds it only weakly
 
 
 def answering(WaitEvent event not None):

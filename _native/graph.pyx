@@ -115,6 +115,8 @@ cdef void leave_active(Agenda* agenda) noexcept nogil:
 
 cdef void strike_off(Node* node) noexcept nogil:
     cdef Agenda* agenda = node.agenda
+    if agenda == NULL:  # it has outlived its runtime
+        return
     if not node.is_work:
         agenda.others.erase(node.entry)
         return

@@ -93,13 +93,15 @@ cdef bint leads_to(Node* start, Node* goal) noexcept nogil:
     while not stack.empty():
         node = stack.back()
         stack.pop_back()
+        if node == goal:
+            return True
         for edge in node.dependents:
-            if edge.node.unmet == 0:  # resolved without waiting
-                continue
-            if edge.node == goal:
-                return True
-            if seen.insert(edge.node).second:
+            if edge.node.unmet and seen.insert(edge.node).second:  # a resolved node waits for nothing
                 stack.push_back(edge.node)
+        if node.is_work:  # a barrier waits for earlier work without edges
+            for barrier in node.agenda.barriers:
+                if barrier.sequence > node.sequence and seen.insert(barrier).second:
+                    stack.push_back(barrier)
     return False
 
 

@@ -216,7 +216,7 @@ cdef void retire(Memory* memory) noexcept nogil:
 
 
 cdef double expire(Memory* memory) noexcept nogil:
-    """Fail a waiter whose time is up and return 0, or else return how long to sleep (negative: until woken)."""
+    """Fail a waiter whose time is up and return 0, or else say how long to sleep (negative: until woken)."""
     cdef double left, nap = -1
     cdef Account* account
     cdef Grant* grant

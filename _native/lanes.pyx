@@ -223,13 +223,17 @@ cdef Chunk claim(Lane* lane) noexcept nogil:
     return chunk
 
 
+cdef inline bint is_before(Cursor one, Cursor other) noexcept nogil:
+    return one.step < other.step or one.step == other.step and one.unit < other.unit
+
+
 cdef Failure* run_chunk(Workbench* bench, Chunk chunk) noexcept nogil:
     cdef Job* job = chunk.job
     cdef Cursor at = chunk.first
     cdef Failure* failure = NULL
     cdef Step* step
     cdef size_t stop
-    while failure == NULL and (at.step < chunk.last.step or at.step == chunk.last.step and at.unit < chunk.last.unit):
+    while failure == NULL and is_before(at, chunk.last):
         step = &job.steps[at.step]
         stop = step.count if at.step < chunk.last.step else chunk.last.unit
         failure = run_step(

@@ -69,7 +69,9 @@ cdef class Claim:
         return event_for(self.opening, None)
 
     def withdraw(self):
-        if self.node != NULL:
+        if self.hold is not None:  # interrupted between `enter` and the block, which has written nothing
+            self.end(None, NULL)
+        elif self.node != NULL:
             lock()
             withdraw_lease(self.node)
             self.let_go()
@@ -78,13 +80,15 @@ cdef class Claim:
         cdef Buffer* buffer = NULL
         lock()
         if self.node.held:
-            enter_lease(self.node)
             buffer = hold_exported(self.node.buffers.front())
         advance_and_unlock()
         if buffer == NULL:  # the runtime was closed, or its device lost, since the lease opened
             self.view.engine.check(self.node.name)
         export = export_of(buffer, self.view.range.begin, self.view.nbytes, not self.node.writes)
         self.hold = begin_hold(self.node, self.view.storage, self.view.range, self.node.writes)
+        lock()
+        enter_lease(self.node)  # last, because it can no longer be withdrawn
+        advance_and_unlock()
         return export
 
     def leave(self, error, stream):
@@ -111,7 +115,7 @@ cdef class Claim:
             advance_and_unlock()
         cdef Failure* failure = NULL
         if error is not None and self.node.writes:
-            failure = user_failure(error, True)
+            failure = user_failure(error)
             failure.seen = True
         end_hold(self.hold)
         self.hold = None

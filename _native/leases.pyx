@@ -185,7 +185,7 @@ cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
 
 
 cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:
-    """Change nothing, except where later calls were planned on the lease: there it stands as an empty write."""
+    """Change nothing, except where later calls were planned on it: there it stands as an empty write."""
     if lease.ended.load():
         return
     cdef Storage* storage = lease.storage

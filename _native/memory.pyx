@@ -15,6 +15,8 @@ cdef void release_memory(Memory* memory) noexcept nogil:
     if memory.references == 0:
         drop_failure(memory.agenda.refusal)
         drop_failure(memory.agenda.lost)
+        for node in memory.agenda.others:  # joins that still wait for another runtime's work
+            node.agenda = NULL
         del memory
 
 

@@ -3,7 +3,7 @@
 from libcpp.algorithm cimport reverse
 
 from aiotensor._native.coherence cimport check_watches, reclaim, rely_on, source_side
-from aiotensor._native.devices.device cimport DEVICE, HOST
+from aiotensor._native.devices.device cimport HOST
 from aiotensor._native.failure cimport BAD_VALUE, new_failure
 from aiotensor._native.graph cimport ERRORS, advance, depend, satisfy
 from aiotensor._native.hazards cimport add_reader, record_write
@@ -129,7 +129,9 @@ cdef void submit_mark(Call* call, Storage* storage, Range range, Side side) noex
     if not (check_open(call) and check_usable(call, storage) and check_side(call, storage, side)):
         return
     if not storage.buffers[<int>side].present:
-        call.refusal = new_failure(BAD_VALUE, b"mark_written: that side has no memory, so nobody can have written it")
+        call.refusal = new_failure(
+            BAD_VALUE, b"mark_written: that side has no memory, so nobody can have written it"
+        )
         return
     cdef Job* job = new Job()
     set_up_job(job, &call.scheduler.lanes)
@@ -143,12 +145,22 @@ cdef void submit_mark(Call* call, Storage* storage, Range range, Side side) noex
     call.node = job
 
 
+cdef inline bint have_same_sides(Span* one, Span* other) noexcept nogil:
+    return (
+        one.current == other.current
+        and one.carrier[0] == other.carrier[0]
+        and one.carrier[1] == other.carrier[1]
+    )
+
+
 cdef bint splits_an_element(Storage* storage, Range range, size_t itemsize) noexcept nogil:
-    """Whether an element is current partly on one side and partly on the other, as a narrower view can leave it."""
+    """Whether a narrower view has left an element whose parts may have to be read from different sides.
+
+    A sync may end before the caller plans its read, so only parts that will stay alike count as one.
+    """
     cdef Span* span = find(storage, range)
     while span != NULL and span.end < range.end:
-        if (span.end - range.begin) % itemsize:
-            if source_side(storage, span, HOST) != source_side(storage, span.after, HOST):
-                return True
+        if (span.end - range.begin) % itemsize and not have_same_sides(span, span.after):
+            return True
         span = span.after
     return False

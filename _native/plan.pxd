@@ -15,7 +15,9 @@ cdef class Plan:
     cdef list borrowed  # kept until the job has ended
 
     cpdef copy(self, target, source, size_t start=*)
-    cpdef copy_rows(self, View target, source, const long long[::1] target_rows, const long long[::1] source_rows)
+    cpdef copy_rows(
+        self, View target, source, const long long[::1] target_rows, const long long[::1] source_rows
+    )
     cpdef fill(self, View target, bytes pattern, size_t start=*, count=*)
     cpdef run(self, Procedure procedure, View target, View source, size_t position, size_t count)
     cpdef submit(self, value, bint only_if_free=*)

@@ -50,7 +50,7 @@ cdef inline bint overlap(Range one, Range other) noexcept nogil:
 
 
 cdef Range addresses_of(View view) noexcept:
-    """Where a view lies on the side that writes land on, if exports may have made that known. Needs the lock."""
+    """Where a view lies on the side that writes land on, if an export could tell. Needs the lock."""
     if is_freed(view.storage):
         return Range(0, 0)
     cdef Buffer* buffer = view.storage.buffers[<int>view.storage.home]
@@ -67,6 +67,16 @@ cdef bint are_other_rows(View target, source, target_rows, source_rows) except -
     if view.storage != target.storage or view.range.begin != target.range.begin or view.dtype != target.dtype:
         return False
     return not np.isin(source_rows, target_rows).any()
+
+
+cdef bint is_torn(View view, size_t itemsize) noexcept:
+    """Whether a recipe that reads whole units of `itemsize` could not find each on one side."""
+    if itemsize < 2 or view.engine.unified:
+        return False
+    lock()
+    cdef bint torn = not is_freed(view.storage) and splits_an_element(view.storage, view.range, itemsize)
+    advance_and_unlock()
+    return torn
 
 
 cdef class Plan:
@@ -109,10 +119,8 @@ cdef class Plan:
         if view is not None and view.storage != target.storage:
             addresses = addresses_of(view)
         needed |= overlap(addresses, addresses_of(target))
-        if view is not None and itemsize > 1 and not is_freed(view.storage):
-            needed |= splits_an_element(view.storage, view.range, itemsize)
         advance_and_unlock()
-        return needed
+        return needed or view is not None and is_torn(view, itemsize)
 
     cdef View new_stage(self, View target, source, tuple shape):
         if type(source) is not View:
@@ -223,6 +231,13 @@ cdef class Plan:
 
     cpdef run(self, Procedure procedure, View target, View source, size_t position, size_t count):
         """Run `count` units of a recipe, from the start of each view. A view is None if it takes none."""
+        cdef View stage
+        if source is not None and is_torn(source, procedure.recipe.source_size):
+            stage = allocate(source.engine, source.shape, source.dtype, False)
+            staging = self.staging(stage)
+            staging.copy(stage, source)
+            staging.submit(None)
+            source = stage
         self.borrowed.append(procedure)
         self.moves.push_back(
             Move(procedure.recipe, self.operand(target, True), self.operand(source, False), position, count)

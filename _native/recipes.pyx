@@ -100,7 +100,7 @@ cdef Failure* run_comparison(
 
 
 cdef class Comparison(Builtin):
-    """Compares its source with a contiguous array of the same dtype. Once it has run, call it for the answer."""
+    """Compares its source with a contiguous array of that dtype. Once it has run, call it for the answer."""
 
     def __init__(self, array):
         read_layout(&self.state.layout, array)

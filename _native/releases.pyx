@@ -49,7 +49,7 @@ cdef int drain_releases() except -1:
         Py_XDECREF(borrowed)
     for failure in failures:
         if not failure.seen:
-            logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure, False))
+            logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure))
         Py_XDECREF(failure.cause)
         del failure
     return 0

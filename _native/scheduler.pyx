@@ -59,10 +59,16 @@ cdef bint decline(Call* call, Failure* failure) noexcept nogil:
     return False
 
 
+cdef bint check_generation(Call* call, Memory* memory) noexcept nogil:
+    if memory.generation == generation():
+        return True
+    return decline(call, new_failure(FORKED, b"the runtime was made before a fork; make a new one here"))
+
+
 cdef bint check_open(Call* call) noexcept nogil:
     cdef Memory* memory = call.scheduler.memory
-    if memory.generation != generation():
-        return decline(call, new_failure(FORKED, b"this runtime was made before a fork; make a new one here"))
+    if not check_generation(call, memory):
+        return False
     if memory.agenda.refusal != NULL:
         return decline(call, new_failure(memory.agenda.refusal.kind, memory.agenda.refusal.message))
     if stopping():
@@ -71,6 +77,8 @@ cdef bint check_open(Call* call) noexcept nogil:
 
 
 cdef bint check_usable(Call* call, Storage* storage) noexcept nogil:
+    if not check_generation(call, storage.memory):  # a source may be another runtime's
+        return False
     if not is_freed(storage):
         review_leaving(storage)
         return True

@@ -65,7 +65,8 @@ cdef Failure* run_with_device(
 
     if recipe.kind == FILL:
         return device.fill(
-            bench.queue, device_address(target), count * recipe.target_size, recipe.pattern, recipe.target_size
+            bench.queue, device_address(target), count * recipe.target_size, recipe.pattern,
+            recipe.target_size,
         )
     if recipe.kind == COPY:
         if is_on_device(target) and is_on_device(source):

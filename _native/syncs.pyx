@@ -76,9 +76,8 @@ cdef void add_transfer(Sync* sync, Buffer* target, Buffer* source, Range range) 
         range.begin = sync.steps.back().target.offset
         sync.weight -= min(sync.weight, sync.steps.back().count)
         sync.steps.pop_back()
-    add_step(
-        sync, Step(plain_copy(), Place(target, range.begin), Place(source, range.begin), 0, range.end - range.begin)
-    )
+    cdef size_t nbytes = range.end - range.begin
+    add_step(sync, Step(plain_copy(), Place(target, range.begin), Place(source, range.begin), 0, nbytes))
 
 
 cdef Sync* plan_sync(Call* call, Storage* storage, Range range, Side side) noexcept nogil:

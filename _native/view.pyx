@@ -178,9 +178,8 @@ cdef class View:
     def sync(self, bint to_device, bint keep_other, after, value):
         cdef Call call
         _gates = self.engine.begin(&call, "to_device" if to_device else "to_host", after)
-        check_access(
-            call.name, self.storage, self.range if keep_other else Range(0, self.storage.nbytes), not keep_other
-        )
+        cdef Range range = self.range if keep_other else Range(0, self.storage.nbytes)
+        check_access(call.name, self.storage, range, not keep_other)
         lock()
         submit_sync(&call, self.storage, self.range, side_of(to_device), keep_other)
         return self.engine.finish(&call, value)
@@ -226,7 +225,8 @@ cdef class View:
         elif obstacle == ABSENT:
             problem, remedy = f"has no {where} memory yet", f"await t.to_{where}()"
         else:
-            problem, remedy = "has a write pending", "await t" if on_device == self.on_device else "await t.to_host()"
+            problem = "has a write pending"
+            remedy = "await t" if on_device == self.on_device else f"await t.to_{where}()"
         raise NotReadyError(f"{name.decode()}: tensor {self.id} {problem}. First `{remedy}`")
 
 
