@@ -1,0 +1,190 @@
+"""Rule 7: at the limit allocation waits, in call order, and a program that fits serially never deadlocks."""
+
+import asyncio
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+
+import aiotensor as at
+
+UNIT = 4096
+both_sides = pytest.mark.parametrize("on_device", [False, True])
+
+
+def pool(rt, on_device=False):
+    return rt.stats().device if on_device and rt.device != "cpu" else rt.stats().host
+
+
+def units(rt, count, value=0, **options):
+    return rt.full(count * UNIT, value, "uint8", **options)
+
+
+@both_sides
+async def test_allocation_waits_until_memory_comes_back(limited, on_device):
+    rt = limited(2 * UNIT)
+    holder = await units(rt, 2, on_device=on_device)
+    waiter = units(rt, 1, 7, on_device=on_device)
+    assert not waiter.ready
+    figures = pool(rt, on_device)
+    assert (figures.in_use, figures.limit, figures.waiting) == (2 * UNIT, 2 * UNIT, 1)
+    del holder
+    assert (await waiter.numpy() == 7).all()
+    figures = pool(rt, on_device)
+    assert (figures.in_use, figures.peak, figures.waiting) == (UNIT, 2 * UNIT, 0)
+
+
+async def test_a_later_request_does_not_take_what_an_earlier_one_is_about_to_get(limited):
+    rt = limited(3 * UNIT)
+    gate = rt.event()
+    units(rt, 2).free(after=gate)
+    large, small = units(rt, 3), units(rt, 1)
+    assert (pool(rt).in_use, pool(rt).waiting) == (2 * UNIT, 2)
+    gate.set_result(None)
+    await large
+    assert not small.ready
+    large.free()
+    await small
+
+
+async def test_a_later_request_passes_one_that_would_not_have_fitted_serially_either(limited):
+    rt = limited(3 * UNIT)
+    gate = rt.event()
+    holder = units(rt, 2, after=gate)
+    large, small = units(rt, 2), units(rt, 1)
+    assert pool(rt).waiting == 2
+    gate.set_result(None)
+    await small
+    assert not large.ready
+    holder.free()
+    await large
+
+
+@both_sides
+async def test_a_clone_is_not_starved_by_a_later_allocation(limited, on_device):
+    rt = limited(2 * UNIT)
+    gate = rt.event()
+    a = units(rt, 1, 1, on_device=on_device, after=gate)
+    b = a.clone()
+    a.free()
+    c = units(rt, 1, 3, on_device=on_device)
+    gate.set_result(None)
+    assert [set(await t.numpy()) for t in (b, c)] == [{1}, {3}]
+
+
+async def test_an_operation_gets_all_that_it_needs_at_once_or_nothing(limited):
+    rt = limited(2 * UNIT)
+    holder = await units(rt, 1)
+    copy = rt.empty(UNIT, "uint8").copy_from(rt.empty(UNIT, "uint8"))
+    assert (pool(rt).in_use, pool(rt).waiting) == (UNIT, 1)
+    holder.free()
+    await copy
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_programs_that_fit_serially_never_deadlock(limited, seed):
+    choose, room = random.Random(seed), 8
+    rt = limited(room * UNIT, memory_timeout=20)
+    live, gates, reads = [], [], []
+
+    def gate():
+        gates.append(rt.event())
+        return gates[-1]
+
+    for value in range(200):
+        spare = room - sum(t.nbytes // UNIT for t, _ in live)
+        t, held = choose.choice(live) if live else (None, None)
+        action = choose.choice(["make", "clone", "sync", "free"]) if live else "make"
+        if action == "make" and spare:
+            made = units(rt, choose.randint(1, spare), value, on_device=choose.random() < 0.5, after=gate())
+            live.append((made, value))
+        elif action == "clone" and t.nbytes <= spare * UNIT:
+            live.append((t.clone(after=gate()), held))
+        elif action == "sync":
+            choose.choice([t.to_host, t.to_device])(choose.random() < 0.5, after=gate())
+        else:
+            reads.append((t.numpy(after=gate()), held))
+            t.free(after=gate())
+            live.remove((t, held))
+    choose.shuffle(gates)
+    for event in gates:
+        event.set_result(None)
+    for read, value in reads:
+        assert (await read == value).all()
+    await rt.synchronize()
+    assert max(rt.stats().host.peak, rt.stats().device.peak) <= room * UNIT
+
+
+@both_sides
+async def test_a_request_that_can_never_fit_raises_at_once_and_names_the_holders(limited, on_device):
+    rt = limited(2 * UNIT)
+    holder = await units(rt, 1, on_device=on_device)
+    with pytest.raises(
+        at.OutOfMemoryError, match=f"full: needs {3 * UNIT} bytes.*tensor {holder.id}: {UNIT}"
+    ):
+        units(rt, 3, on_device=on_device)
+    assert (rt.stats().pending, pool(rt, on_device).waiting) == (0, 0)
+
+
+@both_sides
+async def test_a_wait_in_vain_times_out_and_names_the_holders(limited, on_device):
+    rt = limited(2 * UNIT, memory_timeout=0.01)
+    holder = await units(rt, 2, on_device=on_device)
+    waiter = units(rt, 1, on_device=on_device)
+    with pytest.raises(
+        at.OutOfMemoryError, match=f"none came back in 0.01 s.*tensor {holder.id}: {2 * UNIT}"
+    ):
+        await waiter
+    await holder.free()
+    assert (await (await waiter.fill(4)).numpy() == 4).all()
+
+
+async def test_the_message_says_when_an_export_is_the_holder(limited):
+    rt = limited(UNIT, memory_timeout=0)
+    array = np.asarray(await units(rt, 1))
+    with pytest.raises(at.OutOfMemoryError, match="in an exported array"):
+        await units(rt, 1)
+    assert not array.any()
+
+
+async def test_a_cancelled_wait_for_memory_keeps_its_place(limited):
+    rt = limited(UNIT)
+    holder, t = await units(rt, 1), rt.empty(UNIT, "uint8")
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(t.fill(5), 0.001)
+    holder.free()
+    assert (await t.numpy() == 5).all()
+
+
+@both_sides
+async def test_the_cache_gives_way(limited, on_device):
+    rt = limited(4 << 20)
+    for nbytes in (1 << 20, 3 << 20, 4 << 20):
+        await (await rt.zeros(nbytes, "uint8", on_device=on_device)).free()
+        assert pool(rt, on_device).reserved <= 4 << 20
+
+
+async def test_empty_and_wrapped_tensors_count_against_no_limit(limited):
+    rt = limited(UNIT)
+    unused, wrapped = rt.empty(1 << 40), rt.wrap(np.zeros(10 * UNIT))
+    await wrapped.fill(1)
+    assert unused.ready and pool(rt).peak == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "nbytes"),
+    [(1000, 1000), ("1000", 1000), ("512MiB", 512 << 20), ("1.5 kB", 1500), ("2gib", 2 << 30)],
+)
+def test_limits_are_bytes_or_text(limited, given, nbytes):
+    assert limited(given).stats().host.limit == nbytes
+
+
+def test_stats_are_frozen(rt):
+    stats = rt.stats()
+    t = rt.zeros(4).wait()
+    assert (stats.host.in_use, rt.stats().host.in_use) == (0, t.nbytes)
+    assert stats.host.limit > 0 and "16 B" in str(rt.stats())
+    for figures, name in ((stats, "pending"), (stats.host, "in_use")):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(figures, name, 1)
