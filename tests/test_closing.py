@@ -8,6 +8,13 @@ import pytest
 import aiotensor as at
 
 
+async def until_nothing_is_in_use(rt):
+    """A real device is fenced before exported memory comes back, and a closed runtime has no `trim`."""
+    async with asyncio.timeout(30):
+        while rt.stats().host.in_use:
+            await asyncio.sleep(0)
+
+
 async def test_closing_drains_the_work_and_hands_back_the_pools(make_runtime):
     async with make_runtime() as rt:
         t = rt.full(1 << 20, 3, on_device=True)
@@ -63,10 +70,11 @@ async def test_closing_does_not_wait_for_the_unset_event_of_another_runtime(rt, 
 
 async def test_closing_fails_memory_waiters(limited):
     rt = limited(16, memory_timeout=None)
-    array = np.asarray(await rt.zeros(4))
+    holder = await rt.zeros(4)
     waiter = rt.empty(4).clear()
+    assert holder.ready and rt.stats().host.waiting == 1
     await rt.aclose()
-    assert isinstance(waiter.exception(), at.ClosedError) and not array.any()
+    assert isinstance(waiter.exception(), at.ClosedError)
 
 
 async def test_closing_fails_open_and_queued_leases(rt):
@@ -84,7 +92,8 @@ async def test_closing_fails_open_and_queued_leases(rt):
     with pytest.raises(at.DependencyError) as caught:
         await task
     assert isinstance(caught.value.__cause__, at.ClosedError)
-    del array, caught
+    del array
+    await until_nothing_is_in_use(rt)
 
 
 async def test_exports_outlive_the_runtime(rt, make_runtime):
@@ -93,7 +102,7 @@ async def test_exports_outlive_the_runtime(rt, make_runtime):
     await make_runtime().zeros(1000)
     assert (array == 3).all()
     del array
-    assert rt.stats().host.in_use == 0
+    await until_nothing_is_in_use(rt)
 
 
 async def test_closing_goes_on_when_its_wait_is_cancelled(rt, make_runtime):
