@@ -68,7 +68,9 @@ cdef cppclass Lanes:
     size_t bytes_to_host
 
 
-cdef void set_up_lanes(Lanes* lanes, Device* device, Agenda* agenda, size_t workers, bint spins) noexcept nogil
+cdef void set_up_lanes(
+    Lanes* lanes, Device* device, Agenda* agenda, size_t workers, bint spins
+) noexcept nogil
 cdef void close_lanes(Lanes* lanes, Node* closing) noexcept nogil
 
 cdef void set_up_job(Job* job, Lanes* lanes) noexcept nogil
