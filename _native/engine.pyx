@@ -8,6 +8,7 @@ from aiotensor._native.devices.device cimport Backend, Device
 from aiotensor._native.event cimport event_for, user_event_for
 from aiotensor._native.failure cimport DEVICE_LOST, Failure, describe, into_exception
 from aiotensor._native.graph cimport (
+    USER_EVENT,
     advance,
     advance_and_unlock,
     new_barrier,
@@ -155,6 +156,7 @@ cdef class Engine:
         self.check("event")
         lock()
         cdef Node* node = new_node(&self.scheduler.memory.agenda, "event")
+        node.role = USER_EVENT
         node.held = True
         unlock()
         return user_event_for(node, self)

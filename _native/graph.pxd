@@ -15,6 +15,25 @@ cdef enum:
     SUPPLY = 2  # its failure only if it did not deliver, and then the later node cannot run at all
     AS_OWN = 4  # with either: the later node reports that failure as the earlier one does
 
+
+cdef enum Role:
+    # What a node stands for, to those who report on it.
+    JOIN
+    OPERATION  # a Job
+    LEASE  # a LeaseNode
+    GRANT  # a Grant
+    USER_EVENT
+    STREAM
+
+
+cdef enum Happening:
+    SUBMITTED
+    DISPATCHED
+    BEGAN  # a chunk of a job, or the block of a lease
+    RAN  # a worker's chunk
+    ENDING
+    POOL_CHANGED  # it has no node
+
 cdef cppclass Node
 cdef cppclass Agenda
 ctypedef Node* NodePointer
@@ -29,6 +48,11 @@ cdef struct Edge:
 cdef struct Listener:
     Port* port
     uint64_t ticket
+
+
+cdef cppclass Observer:
+    # Is told under the lock, and changes nothing. `worker` is NULL inside a call.
+    void (*tell)(Observer*, Happening, Node*, void* worker) noexcept nogil
 
 
 cdef cppclass Node:
@@ -54,6 +78,10 @@ cdef cppclass Node:
     size_t references
     size_t witnesses  # the references through which somebody may yet see the failure
 
+    Role role
+    const char* origin  # the line that submitted it, in asyncio's debug mode
+    Node* blocker  # NULL except during a search for what something waits for
+
     NodeHook on_ready  # NULL: it ends
     NodeHook on_end
     NodeHook destroy
@@ -69,6 +97,7 @@ cdef cppclass Agenda:
     Failure* lost
     void (*on_progress)(void*) noexcept nogil  # the oldest work has ended, or nothing is active
     void* context
+    Observer* observer  # NULL unless it is being traced
 
 
 # A new node has one reference, the caller's, and waits for one `satisfy`.
@@ -93,6 +122,11 @@ cdef void end(Node* node) noexcept nogil
 
 cdef void release(Node* node) noexcept nogil
 cdef void release_weak(Node* node) noexcept nogil
+
+
+cdef inline void observe(Agenda* agenda, Happening happening, Node* node, void* worker) noexcept nogil:
+    if agenda.observer != NULL:
+        agenda.observer.tell(agenda.observer, happening, node, worker)
 
 
 cdef inline Node* retain(Node* node) noexcept nogil:

@@ -21,6 +21,7 @@ cdef void enrol(Node* node, Agenda* agenda, const char* name, bint is_work) noex
     node.references = node.witnesses = 2  # the caller's, and its own until it ends
     cdef linked_list[NodePointer]* nodes = &agenda.work if is_work else &agenda.others
     node.entry = nodes.insert(nodes.end(), node)
+    observe(agenda, SUBMITTED, node, NULL)
 
 
 cdef Node* new_node(Agenda* agenda, const char* name) noexcept nogil:
@@ -130,6 +131,8 @@ cdef void strike_off(Node* node) noexcept nogil:
 
 
 cdef void end(Node* node) noexcept nogil:
+    if node.agenda != NULL:
+        observe(node.agenda, ENDING, node, NULL)
     node.delivered |= node.failure == NULL
     if node.failure != NULL and node.failure.kind == DEVICE_LOST:
         node.inherited = False  # every waiter is told the cause itself

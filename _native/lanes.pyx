@@ -2,12 +2,17 @@
 
 from aiotensor._native.failure cimport Failure, share_failure
 from aiotensor._native.graph cimport (
+    BEGAN,
+    DISPATCHED,
+    OPERATION,
+    RAN,
     advance,
     advance_and_unlock,
     end,
     fail,
     leave_active,
     note_if_lost,
+    observe,
     satisfy,
 )
 from aiotensor._native.memory cimport release_buffer, retain_buffer
@@ -71,6 +76,7 @@ cdef void close_lanes(Lanes* lanes, Node* closing) noexcept nogil:
 
 cdef void set_up_job(Job* job, Lanes* lanes) noexcept nogil:
     job.lanes = lanes
+    job.role = OPERATION
     job.on_ready = start
     job.on_end = let_go
     job.destroy = destroy_job
@@ -136,10 +142,12 @@ cdef void dispatch(Job* job) noexcept nogil:
     cdef Lanes* lanes = job.lanes
     cdef Lane* lane = &lanes.lanes[<int>job.lane]
     cdef Failure* failure = NULL
+    observe(lanes.agenda, DISPATCHED, job, NULL)
     job.manner.streaming = job.weight >= STREAMING
     if lanes.agenda.lost != NULL:
         failure = share_failure(lanes.agenda.lost)
     elif job.in_call and job.lane == HOST_LANE and job.weight <= INLINE and lanes.device.inline_work:
+        observe(lanes.agenda, BEGAN, job, NULL)
         failure = run_chunk(NULL, Chunk(job, Cursor(0, 0), Cursor(job.steps.size(), 0)))
     elif not job.steps.empty():
         failure = call_worker(lane)
@@ -266,12 +274,14 @@ cdef void work_on(Lane* lane, Workbench* bench) noexcept nogil:
     lane.searching -= 1
     if has_work(lane):
         call_worker(lane)
+    observe(lane.lanes.agenda, BEGAN, chunk.job, bench)
     advance_and_unlock()
 
     cdef Failure* failure = run_chunk(bench, chunk)
     cdef Failure* later = flush(bench)
 
     lock()
+    observe(lane.lanes.agenda, RAN, chunk.job, bench)
     lane.searching += 1  # so that what this chunk sets free wakes nobody: this thread runs it next
     lane.lanes.bytes_to_device += bench.bytes_to_device
     lane.lanes.bytes_to_host += bench.bytes_to_host

@@ -5,12 +5,15 @@ from aiotensor._native.devices.device cimport DEVICE
 from aiotensor._native.failure cimport share_failure
 from aiotensor._native.graph cimport (
     AS_OWN,
+    BEGAN,
     ERRORS,
+    LEASE,
     SUPPLY,
     depend,
     end,
     fail,
     new_node,
+    observe,
     release,
     resolve,
     satisfy,
@@ -50,6 +53,7 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
             return
     cdef LeaseNode* lease = new LeaseNode()
     set_up_job(lease, &call.scheduler.lanes)
+    lease.role = LEASE
     lease.on_ready = open_lease
     lease.on_end = end_lease
     lease.destroy = destroy_lease
@@ -122,6 +126,7 @@ cdef void open_lease(Node* node) noexcept nogil:
     lease.on_ready = NULL
     lease.unmet = 1
     lease.held = True
+    observe(lease.agenda, BEGAN, lease, NULL)
     resolve(lease.opened, NULL)
 
 

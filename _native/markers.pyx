@@ -3,6 +3,7 @@
 from aiotensor._native.devices.device cimport Device
 from aiotensor._native.failure cimport Failure
 from aiotensor._native.graph cimport (
+    STREAM,
     advance,
     advance_and_unlock,
     enrol,
@@ -20,6 +21,7 @@ cdef double LONGEST_PAUSE = 1e-3
 cdef Node* await_marker(Markers* markers, void* handle) noexcept nogil:
     cdef Node* node = new Node()
     enrol(node, markers.lanes.agenda, "stream", True)
+    node.role = STREAM
     cdef Failure* failure = NULL
     if not markers.running:
         failure = start_thread("at-streams", watch, markers, &markers.bell)

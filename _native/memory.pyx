@@ -4,7 +4,18 @@ from cython.operator cimport dereference, preincrement
 
 from aiotensor._native.devices.device cimport DEVICE, HOST
 from aiotensor._native.failure cimport CLOSED, new_failure, share_failure
-from aiotensor._native.graph cimport AS_OWN, SUPPLY, all_ended_before, depend, enrol, release, resolve
+from aiotensor._native.graph cimport (
+    AS_OWN,
+    GRANT,
+    POOL_CHANGED,
+    SUPPLY,
+    all_ended_before,
+    depend,
+    enrol,
+    observe,
+    release,
+    resolve,
+)
 from aiotensor._native.pool cimport add_slab, give_block, shed_slabs, slab_size, take_block
 from aiotensor._native.releases cimport drop_failure, release_later
 from aiotensor._native.threads cimport generation, now
@@ -52,6 +63,7 @@ cdef void recycle(Buffer* buffer) noexcept nogil:
     if buffer.block != NULL:
         give_block(&account.pool, buffer.block)
         account.in_use -= buffer.nbytes
+        observe(&memory.agenda, POOL_CHANGED, NULL, NULL)
         if not account.waiting.empty():
             account.last_return = now()
             dereference(account.waiting.begin()).second.starved = False
@@ -123,6 +135,7 @@ cdef void charge(Memory* memory, Needs needs) noexcept nogil:
         account = &memory.accounts[side]
         account.in_use += needs.nbytes[side]
         account.peak = max(account.peak, account.in_use)
+    observe(&memory.agenda, POOL_CHANGED, NULL, NULL)
 
 
 cdef size_t make_room(Buffer* buffer) noexcept nogil:
@@ -192,6 +205,7 @@ cdef void enqueue(Grant* grant) noexcept nogil:
     for side in range(2):
         if grant.needs.nbytes[side]:
             memory.accounts[side].waiting[grant.turn] = grant
+    observe(&memory.agenda, POOL_CHANGED, NULL, NULL)
     memory.summon(memory)  # it keeps the time
 
 
@@ -235,6 +249,7 @@ cdef bint request(Memory* memory, vector[Buffer*]& buffers, Node* node) noexcept
 
     cdef Grant* grant = new Grant()
     enrol(grant, &memory.agenda, "memory", False)
+    grant.role = GRANT
     grant.on_end = end_grant
     grant.destroy = destroy_grant
     grant.memory = memory

@@ -5,7 +5,6 @@ from libcpp.algorithm cimport sort
 from libcpp.string cimport to_string
 
 from aiotensor._native.failure cimport OUT_OF_MEMORY, new_failure
-from aiotensor._native.memory cimport Account
 from aiotensor._native.pool cimport Block
 
 cdef enum:
