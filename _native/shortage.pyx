@@ -41,7 +41,8 @@ cdef string holders(Account* account) noexcept nogil:
         return string("No tensor holds any")
     sort(buffers.begin(), buffers.end(), is_larger)
 
-    cdef string text = readable(account.in_use).append(" are held by ")
+    cdef string text = readable(account.in_use)  # appending to it here would keep a reference to a temporary
+    text.append(" are held by ")
     cdef size_t index
     for index in range(min(buffers.size(), <size_t>HOLDERS_NAMED)):
         text.append(", tensor " if index else "tensor ").append(to_string(buffers[index].tensor_id))
