@@ -30,6 +30,7 @@ from aiotensor._native.scheduler cimport (
     start_call,
 )
 from aiotensor._native.threads cimport generation, lock, stopping, unlock
+from aiotensor._native.waits cimport list_agenda, unlist_agenda
 
 
 cdef struct Figures:
@@ -82,9 +83,11 @@ cdef class Engine:
         self.generation = generation()
         self.scheduler = new_scheduler(device, on_host, on_device, timeout, workers, spins)
         backend.device = NULL
+        list_agenda(&self.scheduler.memory.agenda)
 
     def __dealloc__(self):
         if self.scheduler != NULL and self.generation == generation():
+            unlist_agenda(&self.scheduler.memory.agenda)
             lock()
             close_scheduler(self.scheduler)
             release_scheduler(self.scheduler)

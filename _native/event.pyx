@@ -7,11 +7,13 @@ from types import GenericAlias
 from cpython.exc cimport PyErr_CheckSignals
 
 from aiotensor._native.causes cimport dependency_error, first_error, user_failure
+from aiotensor._native.debugging cimport note_origin, watch_loop
 from aiotensor._native.failure cimport CLOSED, new_failure
 from aiotensor._native.graph cimport advance_and_unlock, release, resolve
 from aiotensor._native.holders cimport check_wait
 from aiotensor._native.releases cimport drain_releases, drop_failure
 from aiotensor._native.threads cimport bystanders, generation, lock, now, sleep, stopping, unlock
+from aiotensor._native.waits cimport explain
 from aiotensor._native.waker cimport waker_of
 
 from aiotensor.errors import ClosedError
@@ -132,6 +134,7 @@ cdef class WaitEvent(Waiter):
         if self.waker is None and not self.is_cancelled and not self.has_ended():
             self.check_process()
             waker = waker_of(loop)
+            watch_loop(loop)
             self.ticket = waker.listen(self.node, self)
             if self.ticket:
                 self.waker = waker
@@ -177,7 +180,7 @@ cdef class WaitEvent(Waiter):
         if self.is_cancelled:
             state = "cancelled"
         elif not self.has_ended():
-            state = "pending"
+            state = "pending" + (explain(self.node) if self.generation == generation() else " at a fork")
         else:
             state = "finished" if self.node.failure == NULL else "failed"
         return f"<WaitEvent {self.node.name.decode()} {state}>"
@@ -251,6 +254,8 @@ cdef WaitEvent event_for(Node* node, object value):
     event.node = node
     event.value = value
     event.generation = generation()
+    if node != NULL:
+        note_origin(node)
     return event
 
 
@@ -259,4 +264,5 @@ cdef UserEvent user_event_for(Node* node, object engine):
     event.node = node
     event.engine = engine
     event.generation = generation()
+    note_origin(node)
     return event

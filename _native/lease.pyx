@@ -3,6 +3,7 @@
 cimport cython
 
 from aiotensor._native.causes cimport user_failure
+from aiotensor._native.debugging cimport note_origin
 from aiotensor._native.devices.device cimport DEVICE, HOST
 from aiotensor._native.event cimport event_for
 from aiotensor._native.export cimport export_of, hold_exported
@@ -38,6 +39,7 @@ cdef class Claim:
             self.opening = retain(self.node.opened)
             call.node = NULL
         view.engine.finish(&call, None)
+        note_origin(self.node)
 
     def __dealloc__(self):
         if self.hold is not None:

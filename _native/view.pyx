@@ -203,9 +203,16 @@ cdef class View:
         return self.engine.finish(&call, None)
 
     def peek(self):
-        """The host's bytes if they are current now, or else None."""
-        cdef Obstacle obstacle
-        return try_export(self, "repr", HOST, &obstacle)
+        """The bytes, if they are current in host memory now; or else why not, in words."""
+        cdef Obstacle obstacle, on_device
+        export = try_export(self, "repr", HOST, &obstacle)
+        if export is None and self.engine.unified:
+            export = try_export(self, "repr", DEVICE, &on_device)
+        if export is not None:
+            return export
+        if obstacle == PENDING_WRITE or obstacle == FAILED_WRITE:
+            return "a write is pending" if obstacle == PENDING_WRITE else "a write failed"
+        return "the values are on the device" if obstacle == STALE else "it has no host memory yet"
 
     def export(self, bytes name, bint on_device):
         """The bytes of one side, which must be current now."""

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import uvloop
 
+from aiotensor._native.debugging import watch_loop
 from aiotensor._native.event import UserEvent, WaitEvent
 
 __all__ = ["After", "UserEvent", "WaitEvent", "run"]
@@ -17,4 +18,5 @@ After: TypeAlias = WaitEvent[Any] | Iterable[WaitEvent[Any]] | None
 def run(main: Coroutine[Any, Any, Result], *, debug: bool | None = None) -> Result:
     """`asyncio.run`, on uvloop."""
     with asyncio.Runner(debug=debug, loop_factory=uvloop.new_event_loop) as runner:
+        watch_loop(runner.get_loop())
         return runner.run(main)

@@ -1,10 +1,13 @@
 """Runtime: one device, its pools and its scheduler."""
 
+import asyncio
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any, Self
 
 from aiotensor import exchange
+from aiotensor._native.debugging import watch_loop
 from aiotensor._native.engine import Engine
 from aiotensor._native.plan import Plan
 from aiotensor._native.threads import join_finished
@@ -17,6 +20,7 @@ from aiotensor.machine import as_limit, usable_cores, usable_memory
 from aiotensor.shapes import ShapeLike, as_integer, as_shape
 from aiotensor.stats import PoolStats, Stats
 from aiotensor.tensor import Tensor
+from aiotensor.trace import Trace
 
 _MOST_DEFAULT_WORKERS = 16  # memory bandwidth runs out before the cores of a large machine do
 _MOST_WORKERS = 1024
@@ -59,6 +63,7 @@ class Runtime:
         self._engine = Engine(
             open_backend(device), usable_memory(), host_bytes, device_bytes, timeout, workers, cores > 1
         )
+        watch_loop(asyncio._get_running_loop())
 
     @property
     def device(self) -> str:
@@ -162,6 +167,14 @@ class Runtime:
         """The pools, the bytes that have crossed, and the pending work, at this moment."""
         host, device, to_device, to_host, pending = self._engine.stats()
         return Stats(PoolStats(**host), PoolStats(**device), to_device, to_host, pending)
+
+    def trace(self, path: str | os.PathLike[str], *, max_records: int = 1_000_000) -> Trace:
+        """A `with` or `async with` block whose work is written to `path`, as a timeline for Perfetto.
+
+        The file is written when the block is left, however that happens and without waiting for pending
+        work; cancelling that wait lets the writing go on. Records after `max_records` are only counted.
+        """
+        return Trace(self._engine, path, max_records)
 
     # Closing
 

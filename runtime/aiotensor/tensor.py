@@ -15,9 +15,12 @@ from aiotensor._native.recipes import Comparison
 from aiotensor._native.view import View, allocate
 from aiotensor.copying import plan_rows
 from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype, element_bytes
+from aiotensor.errors import DeviceError
 from aiotensor.events import After, WaitEvent
 from aiotensor.lease import DeviceHandle, DeviceLease, HostLease, Lease
 from aiotensor.shapes import Shape, ShapeLike, as_bounds, as_integer, as_position, as_shape, reshaped
+
+_MOST_SHOWN = 1000  # values in a repr
 
 
 class SyncStatus(enum.Enum):
@@ -331,10 +334,9 @@ class Tensor:
     def __repr__(self) -> str:
         head = f"Tensor(id={self.id}, shape={self.shape}, dtype={self.dtype}"
         try:
-            status = self.sync_status.name
-        except RuntimeError:
-            return f"{head}, closed)"
-        return f"{head}, {status}, {_values(self._view)})"
+            return f"{head}, {self.sync_status.name},{_values(self._view)})"
+        except RuntimeError as error:
+            return f"{head}, {'device lost' if isinstance(error, DeviceError) else 'closed'})"
 
 
 def _view_of(operation: str, tensor: Tensor) -> View:
@@ -349,6 +351,11 @@ def _identity(view: View) -> tuple[object, ...]:
 
 def _values(view: View) -> str:
     export = view.peek()
-    if export is None:
-        return "not ready on the host"
-    return np.array2string(exchange.as_array(view, export), threshold=30, separator=", ", prefix=" " * 6)
+    if isinstance(export, str):
+        return f" not ready: {export}"
+    array = exchange.as_array(view, export)
+    if math.prod(min(extent, 6) for extent in array.shape) > _MOST_SHOWN:  # NumPy shortens only long axes
+        array = array.reshape(-1)
+    indent = " " * len("Tensor(")
+    text = np.array2string(array, 100, threshold=30, edgeitems=3, separator=", ", prefix=indent)
+    return f"\n{indent}{text}" if "\n" in text or len(text) > 40 else f" {text}"

@@ -1,0 +1,3 @@
+from asyncio import AbstractEventLoop
+
+def watch_loop(loop: AbstractEventLoop | None) -> None: ...
