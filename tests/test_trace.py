@@ -4,8 +4,12 @@ import asyncio
 import itertools
 import json
 import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import aiotensor as at
@@ -139,6 +143,15 @@ async def test_counters_and_memory_waits_follow_the_pool(limited, path):
     assert ("memory", "full") in timeline.arrows()
 
 
+@pytest.mark.parametrize("blocking", [False, True])
+async def test_each_batch_shows_how_long_it_was_waited_for(rt, path, blocking):
+    async with at.DataLoader(rt, {"x": np.arange(12)}, batch_size=4) as loader, rt.trace(path):
+        count = len(list(loader) if blocking else [batch async for batch in loader])
+    waits = Timeline(path).all("loader")
+    assert [wait["args"]["batch"] for wait in waits] == [0, 1, 2] and count == 3
+    assert all(stop(a) <= start(b) for a, b in itertools.pairwise(waits))
+
+
 async def test_work_may_begin_before_the_trace_and_end_after_it(rt, path):
     tensor, other = await rt.zeros(16), await rt.zeros(16)
     gate = rt.event()
@@ -236,3 +249,14 @@ async def test_the_loop_runs_while_the_file_is_written_and_cancelling_does_not_c
         await task
     document = await asyncio.to_thread(read_to_the_end)
     assert sum(event.get("cat") == "operation" for event in document["traceEvents"]) == 2000
+
+
+def test_the_example_draws_both_loops(tmp_path):
+    pytest.importorskip("matplotlib")
+    example = Path(__file__).parents[1] / "examples" / "draw_trace.py"
+    picture = tmp_path / "overlap.png"
+    subprocess.run([sys.executable, example, picture, "--mebibytes", "1", "--keep"], check=True, timeout=100)
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    for name in ("in_turn.json", "overlapped.json"):
+        timeline = Timeline(tmp_path / name)
+        assert len(timeline.all("operation", "copy_from")) == len(timeline.all("lease")) == 6

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
+from aiotensor._native.tracing import note_loader_wait
 from aiotensor.data.blocking import GRACE, BlockingReader
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.sources import Feed
@@ -58,12 +59,14 @@ class Epoch:
                     raise RuntimeError(f"DataLoader: on_error raised {type(stop).__name__}") from stop
         return draft
 
-    def _deliver(self, draft: Draft) -> bool:
+    def _deliver(self, draft: Draft, asked: float) -> bool:
         """Count the draft as delivered, and say whether it has a batch to give."""
         if not self._window.hand_over():
             return False
         self._position.batch = draft.number + 1
         self._position.restored = False
+        if not draft.is_empty:
+            note_loader_wait(self._window.engine, perf_counter() - asked, draft.number)
         return not draft.is_empty
 
     async def _next_number(self) -> int | None:
@@ -81,7 +84,7 @@ class Epoch:
         window, direct = self._window, self._pipeline is None
         self._is_awaited = True
         try:
-            if perf_counter() > self._turn_ends:
+            if (asked := perf_counter()) > self._turn_ends:
                 await asyncio.sleep(0)
                 self._turn_ends = perf_counter() + _TURN_SECONDS
             while not window.closed:
@@ -95,7 +98,7 @@ class Epoch:
                 for view in views:
                     if not window.closed and not view.is_ready():
                         await view.wait_event(None)
-                if self._deliver(draft):
+                if self._deliver(draft, asked):
                     return draft.assemble(views)
         except Exception:
             with suppress(TimeoutError):
@@ -116,14 +119,14 @@ class Epoch:
         return self._reader.next_number()
 
     def next_batch_blocking(self) -> Any:
-        window = self._window
+        window, asked = self._window, perf_counter()
         try:
             while not window.closed and (draft := self._take(self._next_number_blocking())) is not None:
                 views = draft.views or []
                 for view in views:
                     if not window.closed and not view.is_ready():
                         view.wait_event(None).wait()
-                if self._deliver(draft):
+                if self._deliver(draft, asked):
                     return draft.assemble(views)
             raise StopIteration
         except BaseException:

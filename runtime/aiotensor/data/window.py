@@ -36,7 +36,7 @@ class Window:
     """Drafts may be added, and memory asked back, from any thread."""
 
     def __init__(self, engine: Engine, depth: int, first: int) -> None:
-        self._engine = engine
+        self.engine = engine
         self._depth = depth
         self._next = first  # the number that the consumer will take next
         self._unsent = first  # the first number after those that are submitted
@@ -74,8 +74,8 @@ class Window:
             self._news.wait_for(lambda: number <= self._demanded or self.closed or self._is_free(nbytes))
 
     def _is_free(self, nbytes: int) -> bool:
-        host, device, *_ = self._engine.stats()
-        pools = [host] if self._engine.unified else [host, device]
+        host, device, *_ = self.engine.stats()
+        pools = [host] if self.engine.unified else [host, device]
         return all(not pool["waiting"] and pool["in_use"] + nbytes <= pool["limit"] for pool in pools)
 
     def take(self, number: int) -> Draft | None:
