@@ -71,6 +71,18 @@ async def test_barriers_and_other_runtimes_are_followed(rt, make_runtime):
     await later
 
 
+@pytest.mark.parametrize("device", ["stand-in"], indirect=True)
+async def test_a_lease_that_was_left_waits_for_its_stream(rt, stand_in):
+    tensor = await rt.zeros(4, on_device=True)
+    async with tensor.on_device(write=True):
+        gate = stand_in.gate(0)
+    values = tensor.numpy()
+    text = repr(values)
+    stand_in.open_gate(gate)
+    await values
+    assert f"on_device write lease on tensor {tensor.id}, which waits for another library's stream" in text
+
+
 async def test_a_watch_says_that_it_starts_nothing(rt):
     tensor = await rt.zeros(4)
     watch = tensor.until(at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST)

@@ -222,6 +222,21 @@ def test_a_runtime_may_close_inside_its_trace_and_others_stay_out_of_it(rt, make
         pytest.fail("entered")
 
 
+def test_a_forked_child_leaves_the_file_to_its_parent(path):
+    script = """if True:
+        import os, sys, aiotensor as at
+        rt = at.Runtime("cpu")
+        gate = rt.event()
+        with rt.trace(sys.argv[1]):
+            if os.fork() == 0:
+                sys.exit(repr(gate) != "<WaitEvent event pending at a fork>")
+            assert os.wait()[1] == 0 and os.path.getsize(sys.argv[1]) == 0
+            rt.zeros(4)
+    """
+    subprocess.run([sys.executable, "-c", script, path], check=True, timeout=60)
+    assert Timeline(path).one("operation")["name"] == "zeros"
+
+
 async def test_the_loop_runs_while_the_file_is_written_and_cancelling_does_not_cut_it_short(rt, path):
     os.mkfifo(path)
     reader = os.open(path, os.O_RDWR)  # the writer is held once the pipe is full
