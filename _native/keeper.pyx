@@ -27,6 +27,7 @@ from aiotensor._native.memory cimport (
     revoke,
     serve,
 )
+from aiotensor._native.poison cimport poison, unpoison
 from aiotensor._native.pool cimport add_slab, shed_slabs
 from aiotensor._native.releases cimport drop_failure
 from aiotensor._native.shortage cimport timed_out
@@ -124,6 +125,7 @@ cdef bint hand_back(Memory* memory) noexcept nogil:
             region = memory.accounts[side].surplus.back()
             memory.accounts[side].surplus.pop_back()
             advance_and_unlock()
+            unpoison(memory.device, <Side>side, &region, 0, region.nbytes)
             memory.device.release(memory.device, <Side>side, &region)
             lock()
             return True
@@ -171,6 +173,7 @@ cdef Failure* add_slab_for(Buffer* buffer) noexcept nogil:
         failure = memory.device.allocate(memory.device, buffer.side, least, &region)
     lock()
     if failure == NULL:
+        poison(memory.device, buffer.side, &region, 0, region.nbytes)
         add_slab(&account.pool, region, buffer.nbytes)
     elif failure.kind == OUT_OF_MEMORY:
         shed_slabs(&account.pool, 0, account.surplus)

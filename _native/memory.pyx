@@ -16,6 +16,7 @@ from aiotensor._native.graph cimport (
     release,
     resolve,
 )
+from aiotensor._native.poison cimport poison, unpoison
 from aiotensor._native.pool cimport add_slab, give_block, shed_slabs, slab_size, take_block
 from aiotensor._native.releases cimport drop_failure, release_later
 from aiotensor._native.threads cimport generation, now
@@ -60,8 +61,10 @@ cdef void release_buffer(Buffer* buffer) noexcept nogil:
 cdef void recycle(Buffer* buffer) noexcept nogil:
     cdef Memory* memory = buffer.memory
     cdef Account* account = &memory.accounts[<int>buffer.side]
-    if buffer.block != NULL:
-        give_block(&account.pool, buffer.block)
+    cdef Block* block = buffer.block
+    if block != NULL:
+        poison(memory.device, buffer.side, &block.slab.region, block.offset, block.nbytes)
+        give_block(&account.pool, block)
         account.in_use -= buffer.nbytes
         observe(&memory.agenda, POOL_CHANGED, NULL, NULL)
         if not account.waiting.empty():
@@ -155,6 +158,7 @@ cdef void map_slab(Buffer* buffer) noexcept nogil:
     cdef Region region
     cdef Failure* failure = device.allocate(device, HOST, make_room(buffer), &region)
     if failure == NULL:
+        poison(device, HOST, &region, 0, region.nbytes)
         add_slab(&buffer.memory.accounts[0].pool, region, buffer.nbytes)
     else:
         del failure  # the keeper tries again, and reports it
@@ -176,6 +180,7 @@ cdef Buffer* place(Memory* memory, vector[Buffer*]& buffers) noexcept nogil:
     for buffer in buffers:
         buffer.address = Address(buffer.block.slab.region.handle, buffer.block.offset)
         buffer.present = True
+        unpoison(memory.device, buffer.side, &buffer.block.slab.region, buffer.block.offset, buffer.nbytes)
     return NULL
 
 
