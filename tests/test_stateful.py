@@ -3,6 +3,9 @@
 The default run is short, and the same each time. With AIOTENSOR_SOAK=1 it tries new programs for minutes.
 """
 
+import ctypes
+import gc
+import logging
 import os
 import pickle
 import threading
@@ -341,6 +344,20 @@ class Machine(RuleBasedStateMachine):
             p.exports.append((array, storage, storage.version, values))
             p.reserved[id(array)] = (storage.nbytes, {HOST, DEVICE})
 
+    @step
+    def write_through_an_export(self, p):
+        """As PyTorch does, which ignores that an export is read-only."""
+        tensor, model = p.window()
+        if not (model.size and model.failed == NO and p.fits((model.storage, {HOST}))):
+            return
+        p.observe(tensor.to_host(), model.sync(HOST, NO))
+        p.settle()
+        exported, array = np.asarray(tensor), p.noise(model.size, model.dtype)
+        ctypes.memmove(exported.ctypes.data, array.ctypes.data, array.nbytes)
+        after, failed = p.after()
+        model.write(Values.of(array).failing(failed), {HOST})
+        p.observe(tensor.mark_written(on_device=False, after=after), failed)
+
     # Leases and collections
 
     @step
@@ -384,9 +401,24 @@ class Machine(RuleBasedStateMachine):
             p.settle()
 
 
+@pytest.fixture(autouse=True)
+def planted_failures_are_not_logged(logged):
+    """Programs drop events unseen, so the runtime is right to report the failures that they planted."""
+
+    def is_news(record):
+        return not (record.exc_info and is_planted(record.exc_info[1]))
+
+    logging.getLogger("aiotensor").addFilter(is_news)
+    yield
+    gc.collect()
+    with at.Runtime("cpu") as rt:
+        rt.stats()  # any call reports what the collector has just let go of
+    logging.getLogger("aiotensor").removeFilter(is_news)
+
+
 @pytest.mark.timeout(3600 if SOAK else 300)
 @pytest.mark.parametrize(("unit", "programs"), [(512, 80), (1280 << 10, 3)], ids=["small", "several chunks"])
-def test_programs_match_the_serial_model(device, logged, unit, programs):
+def test_programs_match_the_serial_model(device, unit, programs):
     options = settings(
         max_examples=programs * (40 if SOAK else 1),
         stateful_step_count=100 if SOAK else 60,
@@ -399,5 +431,3 @@ def test_programs_match_the_serial_model(device, logged, unit, programs):
     )
     with Actors() as actors:
         run_state_machine_as_test(lambda: Machine(device, actors, unit), settings=options)
-    # Events were dropped unseen, so the failures that the programs planted are rightly logged.
-    logged[:] = [record for record in logged if not (record.exc_info and is_planted(record.exc_info[1]))]
