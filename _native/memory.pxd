@@ -52,6 +52,7 @@ cdef cppclass Account:
     size_t in_use
     size_t peak
     ordered_map[uint64_t, GrantPointer] waiting
+    size_t least_wanted  # no waiter needs fewer bytes here
     double last_return
     vector[Region] surplus  # for the keeper to hand back
 

@@ -202,6 +202,7 @@ cdef void revoke(Grant* grant) noexcept nogil:
 
 cdef void enqueue(Grant* grant) noexcept nogil:
     cdef Memory* memory = grant.memory
+    cdef Account* account
     cdef int side
     if memory.agenda.refusal != NULL:
         resolve(grant, share_failure(memory.agenda.refusal))
@@ -209,7 +210,10 @@ cdef void enqueue(Grant* grant) noexcept nogil:
     grant.held = True
     for side in range(2):
         if grant.needs.nbytes[side]:
-            memory.accounts[side].waiting[grant.turn] = grant
+            account = &memory.accounts[side]
+            if account.waiting.empty() or grant.needs.nbytes[side] < account.least_wanted:
+                account.least_wanted = grant.needs.nbytes[side]
+            account.waiting[grant.turn] = grant
     observe(&memory.agenda, POOL_CHANGED, NULL, NULL)
     memory.summon(memory)  # it keeps the time
 
@@ -285,11 +289,15 @@ cdef void reconsider(Buffer* buffer) noexcept nogil:
     resolve(buffer.grant, failure)
 
 
-cdef bint serve_account(Memory* memory, Account* account) noexcept nogil:
+cdef bint serve_account(Memory* memory, Side side) noexcept nogil:
+    cdef Account* account = &memory.accounts[<int>side]
+    cdef size_t least = account.limit
     cdef Grant* grant
     cdef bint served = False
     position = account.waiting.begin()
     while position != account.waiting.end():
+        if not fits(account, account.least_wanted):  # which spares a walk over all of them
+            return served
         grant = dereference(position).second
         preincrement(position)
         if grant.held and not grant.starved and may_have(memory, grant.needs, grant):
@@ -301,13 +309,14 @@ cdef bint serve_account(Memory* memory, Account* account) noexcept nogil:
                 send_to_keeper(grant)
             served = True
         elif not is_stuck(dereference(account.waiting.begin()).second):
-            break
+            return served
+        else:
+            least = min(least, grant.needs.nbytes[<int>side])
+    account.least_wanted = least
     return served
 
 
 cdef void serve(Memory* memory) noexcept nogil:
     # A grant that needs both pools may uncover a waiter in the other one.
-    while serve_account(memory, &memory.accounts[<int>HOST]) | serve_account(
-        memory, &memory.accounts[<int>DEVICE]
-    ):
+    while serve_account(memory, HOST) | serve_account(memory, DEVICE):
         pass
