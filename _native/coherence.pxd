@@ -1,13 +1,6 @@
 from aiotensor._native.devices.device cimport Side
 from aiotensor._native.graph cimport Node
-from aiotensor._native.storage cimport Range, Span, Storage, Sync
-
-
-cdef enum Status:
-    NO_NEED_SYNC
-    NEED_SYNC_HOST_TO_DEVICE
-    NEED_SYNC_DEVICE_TO_HOST
-    NEED_SYNC_DEVICE_TO_HOST_IMMEDIATELY
+from aiotensor._native.storage cimport Span, Storage, Sync
 
 
 cdef bint is_stale(Storage* storage, Span* span, Side side) noexcept nogil
@@ -19,7 +12,4 @@ cdef void end_leaving(Sync* move) noexcept nogil
 cdef void review_leaving(Storage* storage) noexcept nogil
 cdef void reclaim(Storage* storage, Side side) noexcept nogil
 
-cdef Status status_of(Storage* storage, Range range) noexcept nogil
-cdef Node* watch(Storage* storage, Range range, int status) noexcept nogil
-cdef void check_watches(Storage* storage) noexcept nogil
 cdef void give_up(Storage* storage) noexcept nogil

@@ -1,22 +1,9 @@
-"""Which side of a range is current, which one to read, and the statuses that follow from it."""
+"""Which side of a range is current, and which one to read."""
 
-from libcpp.vector cimport vector
-
-from aiotensor._native.devices.device cimport DEVICE, HOST
-from aiotensor._native.failure cimport CLOSED, Failure, new_failure
-from aiotensor._native.graph cimport (
-    ERRORS,
-    SUPPLY,
-    depend,
-    new_node,
-    release_weak,
-    resolve,
-    retain_weak,
-    satisfy,
-)
-from aiotensor._native.hazards cimport follow_writers
+from aiotensor._native.graph cimport SUPPLY, depend
 from aiotensor._native.memory cimport new_buffer, release_buffer
-from aiotensor._native.storage cimport Watch, bit, empty_storage, find, following, forget_side, other_side
+from aiotensor._native.statuses cimport fail_watches
+from aiotensor._native.storage cimport Range, bit, empty_storage, find, forget_side, other_side
 
 
 cdef inline bint is_current(Storage* storage, Span* span, Side side) noexcept nogil:
@@ -100,63 +87,7 @@ cdef void reclaim(Storage* storage, Side side) noexcept nogil:
         span = span.after
 
 
-cdef Status status_of(Storage* storage, Range range) noexcept nogil:
-    cdef Status status = NO_NEED_SYNC
-    cdef Span* span = find(storage, range)
-    while span != NULL:
-        if span.written and not span.current & bit(HOST):
-            if span.carrier[0] == NULL or not span.carrier[0].automatic:
-                return NEED_SYNC_DEVICE_TO_HOST
-            status = NEED_SYNC_DEVICE_TO_HOST_IMMEDIATELY
-        elif span.written and not span.current & bit(DEVICE) and status == NO_NEED_SYNC:
-            status = NEED_SYNC_HOST_TO_DEVICE
-        span = following(span, range)
-    return status
-
-
-cdef Node* watch(Storage* storage, Range range, int status) noexcept nogil:
-    cdef Node* node = new_node(&storage.memory.agenda, "until")
-    node.held = True
-    storage.watches.push_back(Watch(retain_weak(node), range, status))
-    check_watches(storage)
-    return node
-
-
-cdef bint watch_is_over(Storage* storage, Watch watch) noexcept nogil:
-    cdef Node* node = watch.node
-    if not node.held:  # closing has failed it
-        return True
-    if node.witnesses == 1 and node.dependents.empty():  # its event was dropped, after a timeout perhaps
-        resolve(node, NULL)
-        return True
-    if status_of(storage, watch.range) != watch.status:
-        return False
-    follow_writers(storage, watch.range, node, ERRORS)
-    node.held = False
-    satisfy(node)
-    return True
-
-
-cdef void check_watches(Storage* storage) noexcept nogil:
-    if storage.watches.empty():
-        return
-    cdef vector[Watch] watches
-    watches.swap(storage.watches)
-    for watch in watches:
-        if watch_is_over(storage, watch):
-            release_weak(watch.node)
-        else:
-            storage.watches.push_back(watch)
-
-
 cdef void give_up(Storage* storage) noexcept nogil:
     """End a storage's life. Its memory comes back when the nodes and exports that hold it have let go."""
-    cdef Failure* failure
-    for watch in storage.watches:
-        if watch.node.held:
-            failure = new_failure(CLOSED, b"until: the tensor was freed before it had that status")
-            failure.seen = True
-            resolve(watch.node, failure)
-        release_weak(watch.node)
-    storage.watches.clear()
+    fail_watches(storage)
     empty_storage(storage)

@@ -1,6 +1,6 @@
 """Plans a lease, and undoes the plan if its entry is cancelled."""
 
-from aiotensor._native.coherence cimport check_watches, is_stale, reclaim, rely_on
+from aiotensor._native.coherence cimport is_stale, reclaim, rely_on
 from aiotensor._native.devices.device cimport DEVICE
 from aiotensor._native.failure cimport share_failure
 from aiotensor._native.graph cimport (
@@ -23,6 +23,7 @@ from aiotensor._native.lanes cimport let_go, set_up_job, use_buffer
 from aiotensor._native.memory cimport reconsider
 from aiotensor._native.releases cimport drop_failure
 from aiotensor._native.scheduler cimport admit, check_open, check_usable, follow_gates, request_memory
+from aiotensor._native.statuses cimport check_watches
 from aiotensor._native.storage cimport (
     clear_span,
     copy_span,
@@ -89,7 +90,7 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
         storage.last_placed = lease.sequence
     if writes:
         after_write(call, storage, range, side)
-    check_watches(storage)
+    check_watches(storage, range)
     satisfy(lease)
     call.node = lease
 
@@ -210,7 +211,7 @@ cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:
         sync.needed |= lease.relied_on
         sync.withdrawn = not sync.needed
     if not is_freed(storage):
-        check_watches(storage)
+        check_watches(storage, lease.range)
     reconsider(lease.buffers.front())
     resolve(lease.gates, NULL)
     if lease.held:

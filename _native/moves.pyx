@@ -2,7 +2,7 @@
 
 from libcpp.algorithm cimport reverse
 
-from aiotensor._native.coherence cimport check_watches, reclaim, rely_on, source_side
+from aiotensor._native.coherence cimport reclaim, rely_on, source_side
 from aiotensor._native.devices.device cimport HOST
 from aiotensor._native.failure cimport BAD_VALUE, new_failure
 from aiotensor._native.graph cimport ERRORS, advance, depend, satisfy
@@ -10,6 +10,7 @@ from aiotensor._native.hazards cimport add_reader, record_write
 from aiotensor._native.lanes cimport Job, add_step, set_up_job
 from aiotensor._native.memory cimport Buffer
 from aiotensor._native.scheduler cimport admit, check_open, check_usable, follow_gates, request_memory
+from aiotensor._native.statuses cimport check_watches
 from aiotensor._native.steps cimport COPY, Place, Step
 from aiotensor._native.storage cimport Span, cut, find, following
 from aiotensor._native.syncs cimport after_write, check_side
@@ -115,7 +116,7 @@ cdef void submit_moves(Call* call, vector[Move]& moves, PyObject* borrowed) noex
             after_write(call, move.target.storage, target_range(&move), move.target.storage.home)
     for move in moves:
         if move.target.storage != NULL:
-            check_watches(move.target.storage)
+            check_watches(move.target.storage, target_range(&move))
 
     call.node = job
     job.in_call = True
@@ -140,7 +141,7 @@ cdef void submit_mark(Call* call, Storage* storage, Range range, Side side) noex
     follow_gates(call, job, ERRORS)
     record_write(storage, range, side, job)
     after_write(call, storage, range, side)
-    check_watches(storage)
+    check_watches(storage, range)
     satisfy(job)
     call.node = job
 

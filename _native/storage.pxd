@@ -42,12 +42,6 @@ cdef cppclass Span:
     Node* latest[2]  # the last sync asked for, even if it has nothing to move; weak
 
 
-cdef struct Watch:
-    Node* node
-    Range range
-    int status
-
-
 cdef cppclass Storage:
     Memory* memory
     uint64_t id
@@ -57,7 +51,7 @@ cdef cppclass Storage:
     size_t departures[2]  # how often each side has been forgotten
     ordered_map[size_t, Span] spans  # by first byte, without gaps
     size_t tidy_at
-    vector[Watch] watches
+    void* watches  # statuses.pyx keeps them; NULL until the first
     uint64_t last_placed  # the sequence of the call that last set `home`
     Side home  # where writes land
     bint wrapped

@@ -2,14 +2,7 @@
 
 from libcpp.string cimport string
 
-from aiotensor._native.coherence cimport (
-    begin_leaving,
-    check_watches,
-    end_leaving,
-    is_stale,
-    reclaim,
-    rely_on,
-)
+from aiotensor._native.coherence cimport begin_leaving, end_leaving, is_stale, reclaim, rely_on
 from aiotensor._native.devices.device cimport DEVICE, HOST
 from aiotensor._native.failure cimport BAD_VALUE, new_failure
 from aiotensor._native.graph cimport (
@@ -40,6 +33,7 @@ from aiotensor._native.scheduler cimport (
     request_memory,
     start_call,
 )
+from aiotensor._native.statuses cimport check_watches
 from aiotensor._native.steps cimport Place, Step, plain_copy
 from aiotensor._native.storage cimport Span, cut, find, following, is_freed, other_side, release_storage
 
@@ -60,7 +54,7 @@ cdef void end_sync(Node* node) noexcept nogil:
     if not is_freed(sync.storage):
         if sync.failure != NULL:
             find(sync.storage, sync.range)  # tidied, they let go of the failure, which can then be logged
-        check_watches(sync.storage)
+        check_watches(sync.storage, sync.range)
     release_storage(sync.storage)
 
 
@@ -150,7 +144,7 @@ cdef void submit_sync(Call* call, Storage* storage, Range range, Side side, bint
     if moves or side == DEVICE:
         storage.home = side
         storage.last_placed = sync.sequence
-    check_watches(storage)
+    check_watches(storage, range)
     satisfy(sync)
     call.node = sync
 

@@ -5,7 +5,6 @@ from cpython.buffer cimport PyBUF_C_CONTIGUOUS, PyBuffer_Release, PyObject_GetBu
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
 
-from aiotensor._native.coherence cimport status_of, watch
 from aiotensor._native.devices.device cimport DEVICE, HOST, Address, Side
 from aiotensor._native.event cimport WaitEvent
 from aiotensor._native.export cimport export_of, hold_exported
@@ -16,6 +15,7 @@ from aiotensor._native.memory cimport Buffer, release_buffer, retain_buffer
 from aiotensor._native.moves cimport submit_mark
 from aiotensor._native.releases cimport drain_releases
 from aiotensor._native.scheduler cimport Call, check_open, check_usable, drop_storage, start_call
+from aiotensor._native.statuses cimport Status, status_of, watch
 from aiotensor._native.storage cimport Span, bit, find, following, is_freed, new_storage, release_storage
 from aiotensor._native.syncs cimport check_side, is_settled, submit_free, submit_sync, submit_wait
 from aiotensor._native.threads cimport generation, lock
@@ -172,7 +172,7 @@ cdef class View:
     def until(self, int status, value):
         cdef Call call
         enter(self, &call, "until")
-        call.node = watch(self.storage, self.range, status)
+        call.node = watch(self.storage, self.range, <Status>status)
         return self.engine.finish(&call, value)
 
     def sync(self, bint to_device, bint keep_other, after, value):
