@@ -21,6 +21,7 @@ class Column:
         dtype: np.dtype[Any],
         samples: bool,
     ) -> Self: ...
+    def add_samples(self, addresses: list[int], owners: object) -> None: ...
 
 @disjoint_base
 class Itinerary:

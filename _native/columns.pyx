@@ -1,7 +1,7 @@
 """The loader's inner loop: workers pick rows in the epoch's order and write them, converted, into a batch."""
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint64_t, uintptr_t
 from libcpp.algorithm cimport sort, upper_bound
 from libcpp.vector cimport vector
 
@@ -91,6 +91,14 @@ cdef class Column:
             self.table.shards.back().layout = new Layout()
             read_layout(self.table.shards.back().layout, array)
         return 0
+
+    def add_samples(self, vector[uintptr_t] addresses, owners):
+        """More rows like the last sample, each contiguous at its address for as long as `owners` lives."""
+        self.kept = (self.kept, owners)
+        self.table.is_plain = False
+        for address in addresses:
+            self.table.ends.push_back(self.table.ends.back() + 1)
+            self.table.shards.push_back(Shard(<const char*>address, 0, NULL, NULL))
 
     def __dealloc__(self):
         for shard in self.table.shards:

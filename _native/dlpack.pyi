@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Self
 
 from typing_extensions import disjoint_base
@@ -27,3 +28,5 @@ class Foreign:
     is_legacy: bool
     def __new__(cls, capsule: object) -> Self: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def addresses_if_alike(producers: Sequence[object]) -> list[int] | None: ...

@@ -19,6 +19,7 @@ cdef extern from "Python.h":
 cdef enum:
     READ_ONLY = 1
     IS_COPIED = 2
+    CPU = 1
     OPENCL = 4
 
 
@@ -177,3 +178,49 @@ cdef class Foreign:
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef char* start = <char*>(self.handle + self.offset - self.below) if self.span else <char*>""
         PyBuffer_FillInfo(view, self, start, self.span, self.read_only, flags)
+
+
+cdef struct Exchange:
+    # The table of C functions that a producer's type offers since DLPack 1.3.
+    uint32_t major
+    uint32_t minor
+    void* older
+    void* allocate
+    void* export_managed
+    void* import_managed
+    int (*describe)(PyObject* producer, Description* tensor) except -1
+
+
+cdef bint is_compact(Description* tensor) noexcept:
+    cdef int64_t stride = 1
+    for axis in reversed(range(tensor.ndim if tensor.strides != NULL else 0)):
+        if tensor.shape[axis] != 1 and tensor.strides[axis] != stride:
+            return False
+        stride *= tensor.shape[axis]
+    return True
+
+
+def addresses_if_alike(producers):
+    """Where each lies, if they agree in type, shape and dtype and are contiguous on the host; else None."""
+    kind = type(producers[0])
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    if not PyCapsule_IsValid(<PyObject*>capsule, "dlpack_exchange_api"):
+        return None
+    cdef Exchange* exchange = <Exchange*>PyCapsule_GetPointer(<PyObject*>capsule, "dlpack_exchange_api")
+    if exchange.major != 1 or exchange.describe == NULL:
+        return None
+    cdef Description tensor
+    cdef vector[int64_t] first, traits
+    cdef list addresses = []
+    for producer in producers:
+        if type(producer) is not kind:
+            return None
+        exchange.describe(<PyObject*>producer, &tensor)
+        traits.assign(tensor.shape, tensor.shape + tensor.ndim)
+        traits.push_back(<int64_t>tensor.lanes << 16 | tensor.code << 8 | tensor.bits)
+        if not addresses:
+            first = traits
+        if traits != first or tensor.device_type != CPU or tensor.data == NULL or not is_compact(&tensor):
+            return None
+        addresses.append(<size_t>tensor.data + tensor.byte_offset)
+    return addresses

@@ -291,12 +291,22 @@ def test_batches_follow_the_samples(rt):
         ([torch.arange(4).reshape(2, 2).T], "int64", [[[0, 2], [1, 3]]]),
         ([torch.ones(1, dtype=torch.bfloat16)] * 2, "bfloat16", [[1], [1]]),
         ([torch.ones(1, requires_grad=True)] * 2, "float32", [[1], [1]]),
+        ([torch.tensor([1j]), torch.tensor([1j]).conj()], "complex64", [[1j], [-1j]]),
+        ([torch.ones(1), torch.tensor([1j]).conj().imag], "float32", [[1], [-1]]),
+        ([torch.ones(0)] * 2, "float32", [[], []]),
         ([np.ones(0, "f4")] * 2, "float32", [[], []]),
     ],
 )
 def test_numbers_and_arrays_of_any_kind_are_stacked(rt, samples, dtype, expected):
     batch = only_batch(rt, samples)
     assert (batch.dtype.name, values(batch)) == (dtype, expected)
+
+
+def test_tensors_that_only_the_batch_keeps_alive_are_gathered_and_converted(rt):
+    source = Plain(600, lambda index: torch.full((3, 200), index, dtype=torch.int16))
+    batches = at.DataLoader(rt, source, 300, convert=at.Convert("float32", scale=2))
+    gathered = np.concatenate([batch.numpy().wait() for batch in batches])
+    assert gathered.shape == (600, 3, 200) and (2 * np.arange(600) == gathered.T).all()
 
 
 def test_samples_may_be_the_runtimes_own_tensors(rt):

@@ -11,6 +11,7 @@ from aiotensor import exchange
 from aiotensor._native.columns import Column, ColumnGather, Itinerary, submit_batch
 from aiotensor._native.engine import Engine
 from aiotensor._native.view import View
+from aiotensor.data import torch_samples
 from aiotensor.data.convert import Conversions, check_fields, make_column
 from aiotensor.data.fetch import Haul
 from aiotensor.data.window import Draft, Window
@@ -123,11 +124,8 @@ class Collation:
     def _as_arrays(self, path: Path, values: Sequence[Any], kinds: set[type]) -> list[Array]:
         if kinds == {np.ndarray}:
             return list(values)
-        kind: Any = type(values[0])
-        if len(kinds) == 1 and kind.__module__ == "torch":
-            # Many times quicker than DLPack, which takes what this refuses: bfloat16, devices and gradients.
-            with suppress(TypeError, RuntimeError):
-                return list(map(kind.numpy, values))
+        if torch_samples.are_tensors(kinds) and (arrays := torch_samples.as_arrays(values)):
+            return arrays
         self._require(path, values, _is_numeric)
         return [self._as_array(path, value) for value in values]
 
@@ -146,6 +144,11 @@ class Collation:
             with suppress(ValueError):  # they differ in shape, which is put into words below
                 if _is_array(whole := np.array(values)):
                     return self._add(path, [whole], samples=False)
+        if torch_samples.are_tensors(kinds) and (addresses := torch_samples.addresses_of(values)):
+            build = self._add(path, self._as_arrays(path, [first], kinds), samples=True)
+            self.columns[-1].add_samples(addresses[1:], values)
+            self.counts[-1] = len(values)
+            return build
         arrays = self._as_arrays(path, values, kinds)
         if len(set(map(_layout_of, arrays))) > 1:
             self._require(path, arrays, lambda array: _layout_of(array) == _layout_of(arrays[0]))
@@ -154,8 +157,8 @@ class Collation:
     def stack(self, values: Sequence[Any], path: Path = ()) -> Builder:
         first = values[0]
         if isinstance(first, Mapping):
-            names = first.keys()
-            self._require(path, values, lambda v: isinstance(v, dict | Mapping) and v.keys() == names)
+            if len(set(map(type, values))) > 1 or len(set(map(tuple, values))) > 1:
+                self._require(path, values, lambda v: isinstance(v, Mapping) and v.keys() == first.keys())
             return _dict_builder({key: self.stack([v[key] for v in values], (*path, key)) for key in first})
         if _is_numeric(first):
             return self._stack_numeric(values, path)

@@ -46,6 +46,9 @@ class Window:
         self._news = threading.Condition(self._lock)
         self._frees: list[WaitEvent[None]] = []
         self.taken: Draft | None = None  # until the consumer has it
+        # The last one delivered, for the next `add` to drop. Freeing PyTorch's samples in the consumer would
+        # pass the GIL to and fro for each one.
+        self._spent: Draft | None = None
         self.closed = False
         engine.prefetchers.add(weakref.ref(self, engine.prefetchers.discard))
 
@@ -57,6 +60,7 @@ class Window:
         self._drafts[draft.number] = draft
 
     def add(self, draft: Draft) -> None:
+        self._spent = None
         with self._lock:
             if not self.closed:
                 self._drafts[draft.number] = draft
@@ -103,8 +107,11 @@ class Window:
     def hand_over(self) -> bool:
         """Make the taken draft the consumer's, unless closing has freed it."""
         with self._lock:
-            self.taken = None
-            return not self.closed
+            if self.taken is None:
+                return False
+            self.taken.views = None
+            self._spent, self.taken = self.taken, None
+            return True
 
     def _top_up(self) -> None:
         number = max(self._unsent, self._next)
@@ -121,6 +128,7 @@ class Window:
     def give_way(self) -> None:
         """Free what was made ahead, since somebody waits for memory, and look less far ahead from now on."""
         with self._lock:
+            self._spent = None
             sent = [draft for draft in list(self._drafts.values()) if draft.views is not None]
             if sent:
                 self._depth = len(sent) - 1
