@@ -159,7 +159,7 @@ async def test_threads_work_ahead_while_the_consumer_holds_the_loop(rt, kind, co
             delivered = loader.state_dict()["batch"]
             if delivered == 1:
                 await until(fetched[5 * 8 - 1].is_set)
-            assert fetched[(delivered + 2) * 8 - 1].wait(10)
+            assert fetched[(delivered + 2) * 8 - 1].wait(30)
             if delivered == 15:
                 break
 

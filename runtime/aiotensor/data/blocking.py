@@ -5,7 +5,7 @@ import atexit
 import contextvars
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from queue import SimpleQueue
 
@@ -30,9 +30,16 @@ class BlockingReader:
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=[self._main], name="aiotensor loader", daemon=True
         )
+
+    def start(self) -> None:
         # A daemon thread that is still inside a C++ library when the interpreter ends aborts the process.
         atexit.register(self.close, GRACE)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:  # the system has no thread to give
+            self._loop.close()
+            self._ended.set_result(None)
+            raise
 
     def _main(self) -> None:
         try:
@@ -69,15 +76,20 @@ class BlockingReader:
         self._call(self._taken.release)
 
     def is_running(self) -> bool:
-        return self._thread.is_alive()
+        return not self._ended.done()
 
     def close(self, timeout: float | None) -> None:
         self.stop()
         # The collector may drop an epoch on any thread, one of those that this would wait for too.
         if not threading.current_thread().name.startswith("aiotensor "):
-            self._thread.join(timeout)
+            wait([self._ended], timeout)
+            self._join()
 
     async def aclose(self) -> None:
         self.stop()
         await asyncio.shield(asyncio.wrap_future(self._ended))
-        self._thread.join()  # it has only to return
+        self._join()
+
+    def _join(self) -> None:
+        if self._ended.done() and self._thread.is_alive():
+            self._thread.join()  # it has only to return

@@ -115,6 +115,7 @@ class Epoch:
             return next(self._numbers, None)
         if self._reader is None:
             self._reader = BlockingReader(self._numbers)
+            self._reader.start()  # only now, so that Ctrl-C finds a reader to stop
         self._window.demand()
         return self._reader.next_number()
 

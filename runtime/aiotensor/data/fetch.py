@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiotensor.data.order import Keys
 from aiotensor.data.pipeline.map import is_async
 
 
@@ -21,7 +22,7 @@ class Haul:
 class Assembly:
     """One batch, as its parts come in."""
 
-    def __init__(self, number: int, keys: list[Any], parts: int) -> None:
+    def __init__(self, number: int, keys: Keys, parts: int) -> None:
         self.number = number
         self.parts = min(parts, len(keys))
         self._keys = keys

@@ -18,6 +18,24 @@ def as_key(name: str, value: Any) -> int:
     return number
 
 
+class Stretch:
+    """The rows at some positions of an epoch. They are worked out when it is sliced."""
+
+    def __init__(self, itinerary: Itinerary, positions: range) -> None:
+        self._itinerary = itinerary
+        self._positions = positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, part: slice) -> list[int]:
+        positions = self._positions[part]
+        return self._itinerary.rows(positions.start, len(positions))
+
+
+Keys: TypeAlias = list[Any] | Stretch
+
+
 @dataclass(frozen=True)
 class Order:
     """Ranks take the positions of the epoch in turn, so together they make the batches of one large rank."""

@@ -16,8 +16,9 @@ from aiotensor.data.collate import Collator
 from aiotensor.data.columns import ColumnDraft, Columns, is_path
 from aiotensor.data.convert import Conversions
 from aiotensor.data.fetch import Assembly, Fetcher, Haul
-from aiotensor.data.order import Order
+from aiotensor.data.order import Keys, Order, Stretch
 from aiotensor.data.pipeline import Pipeline
+from aiotensor.data.pipeline.source import InPlace
 from aiotensor.data.window import Window
 
 Item = TypeVar("Item")
@@ -82,7 +83,14 @@ class Source(ABC):
 
 
 class IndexedSource(Source):
-    def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, list[Any]]]:
+    def _jobs(self, jobs: Iterator[Item], parts: int = 1) -> Pipeline[Item]:
+        # They must be at hand, since the loop may get only one turn a batch in which to give them out.
+        # A sampler is the user's code, and so needs a thread.
+        return (
+            Pipeline(InPlace(jobs)) if self.settings.sampler is None else self._ahead(Pipeline(jobs), parts)
+        )
+
+    def _batches(self, epoch: int, first: int) -> Iterator[tuple[int, Keys]]:
         """The number and the indices of each batch."""
         order, sampler = self.settings.order, self.settings.sampler
         if sampler is None:
@@ -90,7 +98,7 @@ class IndexedSource(Source):
             itinerary, samples = order.itinerary(length, epoch), order.samples(length)
             for number in range(first, order.batches(length)):
                 start = number * order.batch_size
-                yield number, itinerary.rows(start, min(order.batch_size, samples - start))
+                yield number, Stretch(itinerary, range(start, min(start + order.batch_size, samples)))
             return
         indices = itertools.islice(sampler, first * order.step_size, None)
         for number in itertools.count(first):
@@ -108,11 +116,11 @@ class ColumnSource(IndexedSource):
         if self.settings.sampler is None and self._columns.is_native:
             return self._feed_natively(window, epoch, first)
 
-        def draft(batch: tuple[int, list[Any]]) -> int | None:
-            window.add(self._columns.draft(*batch))
+        def draft(batch: tuple[int, Keys]) -> int | None:
+            window.add(self._columns.draft(batch[0], batch[1][:]))
             return batch[0]
 
-        return self._ahead(self._ahead(Pipeline(self._batches(epoch, first))).map(draft))
+        return self._ahead(self._jobs(self._batches(epoch, first)).map(draft))
 
     def _feed_natively(self, window: Window, epoch: int, first: int) -> Iterator[int]:
         order, columns, ahead = self.settings.order, self._columns, self.settings.prefetch
@@ -162,8 +170,7 @@ class DatasetSource(IndexedSource):
                 haul = fetcher.fetch_now(assembly.keys(part), window.is_closed)
             return collate((assembly, part, haul))
 
-        # Indices are drawn ahead too: the loop may get only one turn a batch in which to hand them out.
-        jobs = self._ahead(Pipeline(self._parts_of(epoch, first)), self._parts)
+        jobs = self._jobs(self._parts_of(epoch, first), self._parts)
         if self.is_async:
             return self._ahead(jobs.map(fetch, self._concurrency).map(collate), self._parts)
         # One stage, so that its threads carry on while the consumer computes and the loop stands still.

@@ -13,9 +13,20 @@ from typing import Any
 from .pacer import Pacer
 from .stage import STRIDE, Stage, deliverable
 
+
+class InPlace:
+    """Marks an iterator as quick and never blocking, so that it is read on the loop like a collection."""
+
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator
+
+
 # Exact types, because a subclass may do anything in __iter__.
 _NEVER_BLOCK = frozenset(
-    {list, tuple, range, str, bytes, set, frozenset, dict, deque}
+    {list, tuple, range, str, bytes, set, frozenset, dict, deque, InPlace}
     | {type({}.keys()), type({}.values()), type({}.items())}
 )
 
