@@ -9,7 +9,12 @@ from aiotensor._native.threads cimport after_unlock, lock, unlock
 
 cdef Port* open_port() except NULL:
     if hasattr(os, "eventfd"):
-        reader = writer = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        writer = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        try:
+            reader = os.dup(writer)
+        except OSError:
+            os.close(writer)
+            raise
     else:
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
@@ -21,10 +26,9 @@ cdef Port* open_port() except NULL:
 
 
 cdef void release_port(Port* port) noexcept nogil:
+    # The reader is the waker's to close: any thread may come here, while the loop is still unregistering it.
     if port.references.fetch_sub(1) == 1:
-        close(port.reader)
-        if port.writer != port.reader:
-            close(port.writer)
+        close(port.writer)
         del port
 
 

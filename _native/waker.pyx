@@ -1,9 +1,10 @@
-"""The loop's end of a completion queue. All runtimes share one descriptor on each loop."""
+"""The loop's end of a completion queue. All runtimes share one queue on each loop."""
 
 import weakref
 from contextvars import Context
 
 from libcpp.vector cimport vector
+from posix.unistd cimport close
 
 from aiotensor._native.completion cimport collect, open_port, release_port
 from aiotensor._native.graph cimport Listener
@@ -26,6 +27,7 @@ cdef class Waker:
 
     def __dealloc__(self):
         if self.port != NULL:
+            close(self.port.reader)
             release_port(self.port)
 
     cdef uint64_t listen(self, Node* node, Waiter waiter) except? 0:

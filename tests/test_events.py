@@ -180,6 +180,25 @@ def test_a_runtime_serves_loop_after_loop_and_keeps_no_descriptor_of_theirs(rt, 
     assert descriptors() <= before + 1  # a worker may still be ringing the last
 
 
+def test_no_worker_closes_the_descriptor_that_a_loop_polls(rt):
+    gate, polled = rt.event(), []
+
+    class Loop(asyncio.SelectorEventLoop):
+        def add_reader(self, descriptor, *arguments):
+            polled.append(descriptor)
+            super().add_reader(descriptor, *arguments)
+
+    async def main():
+        await asyncio.wait([gate], timeout=0)
+
+    with asyncio.Runner(loop_factory=Loop) as runner:
+        runner.run(main())
+    gc.collect()
+    with pytest.raises(OSError, match="Bad file descriptor"):  # gone with the loop, though work is pending
+        os.fstat(*polled)
+    gate.set_result()
+
+
 @pytest.mark.parametrize("run", [at.run, asyncio.run])
 def test_work_may_end_after_the_loop_that_waited_for_it_has_closed(rt, run):
     gate = rt.event()
