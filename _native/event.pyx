@@ -37,7 +37,7 @@ cdef class WaitEvent(Waiter):
             unlock()
 
     @classmethod
-    def __class_getitem__(cls, item):
+    def __class_getitem__(cls, item, /):
         return GenericAlias(cls, item)
 
     cdef bint has_ended(self) noexcept:
@@ -119,7 +119,8 @@ cdef class WaitEvent(Waiter):
         self._cancel_message = msg
         if self.waker is not None:
             self.waker.waiters.pop(self.ticket, None)
-        self.wake()
+        for fn, context in take_callbacks(self):
+            self.loop.call_soon(fn, self, context=context)
         return True
 
     def get_loop(self):
@@ -127,7 +128,7 @@ cdef class WaitEvent(Waiter):
             self.loop = get_running_loop()
         return self.loop
 
-    def add_done_callback(self, fn, *, context=None):
+    def add_done_callback(self, fn, /, *, context=None):
         loop = self.get_loop()
         if context is None:
             context = copy_context()
@@ -144,7 +145,7 @@ cdef class WaitEvent(Waiter):
         else:
             self.callbacks.append((fn, context))
 
-    def remove_done_callback(self, fn):
+    def remove_done_callback(self, fn, /):
         if self.waker is None:
             return 0
         cdef Py_ssize_t count = len(self.callbacks)
@@ -156,9 +157,16 @@ cdef class WaitEvent(Waiter):
         return count
 
     cdef int wake(self) except -1:
-        callbacks, self.callbacks, self.waker = self.callbacks, None, None
-        for fn, context in callbacks or ():
-            self.loop.call_soon(fn, self, context=context)
+        # The loop itself is the caller, so going through call_soon would only cost each waiter another turn.
+        for fn, context in take_callbacks(self):
+            try:
+                context.run(fn, self)
+            except (SystemExit, KeyboardInterrupt) as exit:
+                self.loop.call_soon(_throw, exit)  # once the other waiters of this wake-up have had theirs
+            except BaseException as error:
+                self.loop.call_exception_handler(
+                    {"message": f"Exception in callback {fn!r}", "exception": error, "future": self}
+                )
         return 0
 
     # asyncio's gather and shield read these private names of a future.
@@ -184,6 +192,15 @@ cdef class WaitEvent(Waiter):
         else:
             state = "finished" if self.node.failure == NULL else "failed"
         return f"<WaitEvent {self.node.name.decode()} {state}>"
+
+
+cdef list take_callbacks(WaitEvent event):
+    callbacks, event.callbacks, event.waker = event.callbacks, None, None
+    return callbacks or []
+
+
+def _throw(error):
+    raise error
 
 
 cdef int check_can_end(WaitEvent event, bint blocks_thread) except -1:

@@ -10,6 +10,11 @@ from aiotensor._native.steps cimport Manner, Step
 from aiotensor._native.threads cimport Condition
 
 
+cdef enum:
+    # A weight is bytes of plain copying, or what takes as long. This much is quicker than a hop to a thread.
+    INLINE = 256 << 10
+
+
 cdef enum LaneKind:
     HOST_LANE
     UPLOAD_LANE
@@ -33,6 +38,7 @@ cdef cppclass Job(Node):
     vector[Buffer*] buffers
     PyObject* borrowed
     bint in_call  # the call that submits it has not returned
+    bint ahead  # a prefetch, which nobody waits for yet
 
     LaneKind lane
     size_t weight

@@ -27,11 +27,11 @@ from aiotensor._native.steps cimport (
     is_on_device,
     run_step,
 )
-from aiotensor._native.threads cimport lock, now, relax, sleep, start_thread, stopping
+from aiotensor._native.threads cimport lock, now, relax, sleep, start_thread, stopping, unlock
 
 cdef enum:
-    # All are weights: bytes of plain copying, or what takes as long.
-    INLINE = 256 << 10  # quicker than handing it to a thread
+    # All are weights.
+    BRIEF = 32 << 10  # quicker than letting go of the lock, or than telling a worker that is awake
     HOST_CHUNK = 1 << 20
     TURN = 16 << 20  # then a job goes to the back, so that a huge one holds up no other
     STREAMING = 8 << 20  # would only push everything else out of the cache
@@ -137,6 +137,23 @@ cdef size_t chunk_weight(Job* job) noexcept nogil:
     return HOST_CHUNK if job.lanes.device.unified or job.lane == HOST_LANE else STAGING
 
 
+cdef bint suits_the_call(Job* job, Lane* lane) noexcept nogil:
+    if not (job.in_call and job.lane == HOST_LANE and job.weight <= INLINE and job.lanes.device.inline_work):
+        return False
+    # Small prefetches go to a worker for as long as it keeps up. So the two threads share them evenly.
+    return not job.ahead or job.weight <= BRIEF or has_work(lane) or not job.lanes.spins
+
+
+cdef Failure* run_in_call(Job* job) noexcept nogil:
+    observe(job.agenda, BEGAN, job, NULL)
+    if job.weight > BRIEF:
+        unlock()
+    cdef Failure* failure = run_chunk(NULL, Chunk(job, Cursor(0, 0), Cursor(job.steps.size(), 0)))
+    if job.weight > BRIEF:
+        lock()
+    return failure
+
+
 cdef void dispatch(Job* job) noexcept nogil:
     """Run a job whose turn has come, whether or not it has a failure to report."""
     cdef Lanes* lanes = job.lanes
@@ -146,11 +163,10 @@ cdef void dispatch(Job* job) noexcept nogil:
     job.manner.streaming = job.weight >= STREAMING
     if lanes.agenda.lost != NULL:
         failure = share_failure(lanes.agenda.lost)
-    elif job.in_call and job.lane == HOST_LANE and job.weight <= INLINE and lanes.device.inline_work:
-        observe(lanes.agenda, BEGAN, job, NULL)
-        failure = run_chunk(NULL, Chunk(job, Cursor(0, 0), Cursor(job.steps.size(), 0)))
+    elif suits_the_call(job, lane):
+        failure = run_in_call(job)
     elif not job.steps.empty():
-        failure = call_worker(lane)
+        failure = call_worker(lane, job.ahead and job.weight <= INLINE)
         if failure == NULL:
             lanes.agenda.active += 1
             (&lane.small if job.weight <= chunk_weight(job) else &lane.large).push_back(job)
@@ -162,10 +178,10 @@ cdef void dispatch(Job* job) noexcept nogil:
 
 # Workers
 
-cdef Failure* call_worker(Lane* lane) noexcept nogil:
+cdef Failure* call_worker(Lane* lane, bint can_queue) noexcept nogil:
     """See to it that a thread will look at the queues. Fails only if the lane has none and can get none."""
     lane.arrivals.fetch_add(1)
-    if lane.searching:
+    if lane.searching or can_queue and lane.threads > lane.sleeping:
         return NULL
     if lane.sleeping:
         lane.sleeping -= 1
@@ -273,7 +289,7 @@ cdef void work_on(Lane* lane, Workbench* bench) noexcept nogil:
     cdef Chunk chunk = claim(lane)
     lane.searching -= 1
     if has_work(lane):
-        call_worker(lane)
+        call_worker(lane, False)
     observe(lane.lanes.agenda, BEGAN, chunk.job, bench)
     advance_and_unlock()
 

@@ -120,6 +120,7 @@ cdef void submit_moves(Call* call, vector[Move]& moves, PyObject* borrowed) noex
 
     call.node = job
     job.in_call = True
+    job.ahead = call.only_if_free
     satisfy(job)
     advance()
     job.in_call = False

@@ -210,3 +210,11 @@ def test_work_may_end_after_the_loop_that_waited_for_it_has_closed(rt, run):
     run(listen())
     gate.set_result(None)
     assert read.wait().item() == 3
+
+
+async def test_a_callback_that_raises_harms_no_other_waiter(rt, logged):
+    gate = rt.event()
+    gate.add_done_callback(lambda event: 1 / 0)
+    asyncio.get_running_loop().call_soon(gate.set_result, "value")
+    assert await gate == "value"
+    assert logged.pop().exc_info[0] is ZeroDivisionError

@@ -165,3 +165,25 @@ async def test_copies_between_runtimes_keep_call_order(rt, make_runtime, on_devi
 
 async def test_record_ends_when_there_is_nothing_to_wait_for(rt):
     assert await rt.record() is None
+
+
+async def test_a_small_copy_between_quiet_tensors_obeys_the_same_rules(rt):
+    source, target = await rt.full(8, 1, "uint8"), await rt.zeros(8, "uint8")
+    await target.to_device()
+    await target.to_host(keep_device=False)
+    await target.copy_from(source)
+
+    gate = rt.event()
+    earlier_read = target.numpy(after=gate)
+    await source.fill(2)
+    copied = target.copy_from(source)
+    assert not copied.done()
+    gate.set_result(None)
+    assert (await earlier_read).tolist() == [1] * 8
+
+    await (await copied).to_device()
+    await target.copy_from(source)
+    assert target.sync_status is at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST
+    await source.free()
+    with pytest.raises(at.ClosedError):
+        target.copy_from(source)

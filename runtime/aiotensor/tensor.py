@@ -12,6 +12,7 @@ from aiotensor._native.event import answering
 from aiotensor._native.export import Export
 from aiotensor._native.plan import Plan
 from aiotensor._native.recipes import Comparison
+from aiotensor._native.shortcut import copy_plainly
 from aiotensor._native.view import View, allocate
 from aiotensor.copying import plan_rows
 from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype, element_bytes
@@ -160,11 +161,13 @@ class Tensor:
         work has ended, even if the wait is cancelled: do not change it.
         """
         view = self._view
-        plan = Plan(view.engine, b"copy_from", after)
-        if type(source) is Tensor:
-            source = source._view
-        else:
+        if type(source) is not Tensor:
             source = exchange.as_source("copy_from", view.engine, source, view.dtype)
+        else:
+            source = source._view
+            if index is None and source_index is None and (event := copy_plainly(view, source, after, self)):
+                return event
+        plan = Plan(view.engine, b"copy_from", after)
         if index is not None or source_index is not None:
             plan_rows(plan, view, source, index, source_index)
         elif source.shape == view.shape:
