@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find _native -name '*.pyx' -o -name '*.pxd' -o -name '*.h')
 
-.PHONY: demo test lint bench package-check clean
+.PHONY: demo test lint bench sanitize soak gpu-check package-check clean
 .PRECIOUS: $(VENV)/group-%
 
 # Your own data: make demo X=samples.npy Y=labels.npy
@@ -19,10 +19,21 @@ lint: $(VENV)/built $(VENV)/group-lint
 	$(BIN)/ruff format --check
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(filter-out %.h,$(NATIVE))
 	$(BIN)/mypy
-	$(BIN)/python -m mypy.stubtest aiotensor._native --allowlist _native/stubtest.txt
+	$(BIN)/python -m mypy.stubtest aiotensor._native --allowlist _native/stubtest.txt --ignore-unused-allowlist
 
 bench: $(VENV)/built $(VENV)/group-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+sanitize: $(VENV)/built $(VENV)/group-test
+	PYTHON=$(BIN)/python .ci/sanitize $(ARGS)
+
+soak: $(VENV)/built $(VENV)/group-core-test
+	AIOTENSOR_SOAK=1 $(BIN)/python -m pytest -q tests/test_stateful.py
+	$(BIN)/python benchmarks/soak.py
+
+# Uses the machine's own Python and packages. WHEELS may name a folder with those that it lacks.
+gpu-check:
+	.ci/gpu-check "$(PYTHON)" "$(WHEELS)"
 
 package-check: $(VENV)/group-build
 	.ci/package-check $(BIN)/python

@@ -33,7 +33,7 @@ cdef double stall_seconds() except -1:
     return STALL_SECONDS
 
 
-cdef class Watchdog:
+cdef class _Watchdog:
     """One for a loop, kept alive by its timer. Tickets are given in order, so a wait needs no clock."""
 
     cdef Waker waker
@@ -76,7 +76,7 @@ cpdef watch_loop(loop):
         waker = waker_of(loop)
         if waker not in watched:
             watched.add(waker)
-            Watchdog(waker).look(loop)
+            _Watchdog(waker).look(loop)
 
 
 cdef object package_of(frame):

@@ -6,6 +6,7 @@ AIOTENSOR_TEST_DEVICES picks the devices. "stand-in" is the CUDA back end on the
 import asyncio
 import ctypes
 import gc
+import importlib.util
 import logging
 import os
 
@@ -17,6 +18,10 @@ import fake_cuda
 from aiotensor.backends import open_backend
 
 DEVICES = os.environ.get("AIOTENSOR_TEST_DEVICES", "cpu,emulated,stand-in,opencl:0").split(",")
+
+# PyTorch's CPU build is not on offer for every Python.
+NEED_TORCH = ["example_distributed", "example_server", "exchange_libraries", "loader_sources"]
+collect_ignore = [] if importlib.util.find_spec("torch") else [f"test_{name}.py" for name in NEED_TORCH]
 
 
 def pytest_asyncio_loop_factories(config, item):

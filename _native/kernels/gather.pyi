@@ -1,11 +1,14 @@
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import disjoint_base
 
+@disjoint_base
 class RowConversion:
-    def __init__(
-        self,
+    def __new__(
+        cls,
         source_dtype: DTypeLike,
         target_dtype: DTypeLike,
         sample_shape: Sequence[int],
@@ -13,4 +16,4 @@ class RowConversion:
         mean: NDArray[np.float64] | None = None,
         std: NDArray[np.float64] | None = None,
         axis: int | None = None,
-    ) -> None: ...
+    ) -> Self: ...
