@@ -1,0 +1,98 @@
+"""Runs the benchmarks, each in a process of its own, and writes their figures into docs/performance.md.
+
+Given names, it runs only those and writes nothing.
+"""
+
+import importlib
+import multiprocessing
+import platform
+import re
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib.metadata import version
+from pathlib import Path
+
+import aiotensor as at
+from aiotensor._native.kernels.features import vector_instructions
+from aiotensor.machine import usable_cores
+from harness import OURS, Row
+
+DOCS = Path(__file__).parents[1] / "docs"
+BENCHMARKS = {
+    "copies": "Copies",
+    "allocation": "Allocation",
+    "loading": "The loader against NumPy",
+    "loader_peers": "The loader against other loaders",
+    "checkpoint": "Checkpoints",
+    "contiguous": "Contiguous blocks",
+    "overlap": "Sharing the cores",
+    "stalls": "Stalls of the loop",
+    "scaling": "Many pending operations",
+}
+CHARTED = ("copies", "allocation", "loading", "checkpoint", "contiguous", "overlap")
+PEERS = ("numpy", "uvloop", "torch", "tensorstore", "pyarrow", "safetensors", "spdl", "grain")
+
+
+def measure(name: str) -> list[Row]:
+    return at.run(importlib.import_module(name).measure())
+
+
+def machine() -> str:
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"Measured on {usable_cores()} cores of {processor[1] if processor else platform.machine()} "
+        f"({vector_instructions()}) with Python {platform.python_version()}, "
+        f"{', '.join(f'{peer} {version(peer)}' for peer in PEERS)}."
+    )
+
+
+def line(row: Row) -> str:
+    others = sorted((t.median, f"{name}: {t}") for name, t in row.timings.items() if name != OURS)
+    beside = [text for _, text in others] + [f"*{name}: {timing}*" for name, timing in row.floors.items()]
+    ratio = "" if row.ratio is None else f"**{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×**"  # noqa: RUF001
+    if row.ratio is not None and row.target is not None:
+        ratio += f" (goal {row.target:g}{'' if row.ratio >= row.target else ', missed'})"
+    ours = "<br>".join(filter(None, [str(row.timings.get(OURS, "")), row.note]))
+    return f"| {row.work} | {ours} | {'<br>'.join(beside)} | {ratio} |"
+
+
+def section(title: str, name: str, rows: list[Row]) -> str:
+    head = f"### {title}\n\n`benchmarks/{name}.py`\n\n"
+    timed = [line(row) for row in rows if row.timings]
+    table = ["| Work | aiotensor | Beside it | Ratio |", "|---|---|---|---|", *timed] if timed else []
+    notes = [f"- {row.work}: {row.note}" for row in rows if not row.timings]
+    return head + "\n\n".join("\n".join(lines) for lines in (table, notes) if lines)
+
+
+def draw(rows: list[Row]) -> None:
+    from matplotlib.figure import Figure
+
+    rows = [row for row in reversed(rows) if row.ratio and not row.work.startswith("p99")]
+    figure = Figure(figsize=(10, 0.3 * len(rows) + 1), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([row.work for row in rows], [row.ratio - 1 for row in rows], left=1, color="#2a6f97")
+    axes.bar_label(bars, [f"{row.ratio:,.1f}" for row in rows], padding=3)
+    axes.set(xscale="log", xlabel="times as fast as the best peer")
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(DOCS / "performance.png", dpi=90)
+
+
+def main(names: list[str]) -> None:
+    if unknown := [name for name in names if name not in BENCHMARKS]:
+        sys.exit(f"no benchmark is called {unknown}; there are {list(BENCHMARKS)}")
+    results = {}
+    for name in names or BENCHMARKS:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results[name] = process.submit(measure, name).result()
+        print(*results[name], sep="\n", flush=True)
+    if not names:
+        page = DOCS / "performance.md"
+        sections = [section(BENCHMARKS[name], name, rows) for name, rows in results.items()]
+        kept = page.read_text().partition("## Figures\n")[0]
+        page.write_text(f"{kept}## Figures\n\n" + "\n\n".join([machine(), *sections]) + "\n")
+        draw([row for name in CHARTED for row in results[name]])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
