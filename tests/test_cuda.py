@@ -189,6 +189,7 @@ async def test_an_exported_block_waits_for_its_consumers_kernels(limited, stand_
 
 async def test_released_blocks_share_a_fence(rt, stand_in, stream):
     tensors = [await rt.zeros(256, "uint8", on_device=True) for _ in range(50)]
+    await asyncio.sleep(0)  # the callback that woke this task holds the last tensor until the task yields
     gate = stand_in.gate(stream)
     while tensors:
         pointer_of(tensors.pop())
