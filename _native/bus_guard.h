@@ -8,8 +8,12 @@ namespace bus_guard {
 static thread_local sigjmp_buf* volatile escape = nullptr;
 static struct sigaction displaced;
 
-static void on_bus_error(int number, siginfo_t*, void*) {
-    if (escape) siglongjmp(*escape, 1);
+static void on_bus_error(int number, siginfo_t*, void* context) {
+    if (escape) {
+        // A handler that wraps this one may have blocked SIGBUS, and the next would then kill the process.
+        pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
+        siglongjmp(*escape, 1);
+    }
     // Not ours: step aside. If the displaced handler passes it back, the default action follows.
     sigaction(number, &displaced, nullptr);
     displaced = {};
