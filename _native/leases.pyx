@@ -179,6 +179,9 @@ cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
     for side in range(2):
         if lease.storage.departures[side] != lease.departures[side]:  # an earlier move has ended since
             forget_side(saved, side)
+    for edge in lease.dependents:
+        if edge.passes & ERRORS and edge.node.unmet and not edge.node.is_work:
+            depend(edge.node, saved.writer, edge.passes)  # an await now waits for the write before
     cdef Span* span = cut(lease.storage, covered)
     while span != NULL:
         if span.writer == lease and span.readers.empty():
