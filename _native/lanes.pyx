@@ -29,12 +29,16 @@ from aiotensor._native.steps cimport (
 )
 from aiotensor._native.threads cimport lock, now, relax, sleep, start_thread, stopping, unlock
 
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef enum:
     # All are weights.
     BRIEF = 32 << 10  # quicker than letting go of the lock, or than telling a worker that is awake
     HOST_CHUNK = 1 << 20
     TURN = 16 << 20  # then a job goes to the back, so that a huge one holds up no other
-    STREAMING = 8 << 20  # would only push everything else out of the cache
+    STREAMING = 2 << 20  # more than a core's own cache holds, so reading the target first would be wasted
     STEP = 256  # the least that a step costs
 
 cdef double SPIN_SECONDS = 30e-6  # about what it costs to sleep and be woken
@@ -292,6 +296,8 @@ cdef void work_on(Lane* lane, Workbench* bench) noexcept nogil:
         call_worker(lane, False)
     observe(lane.lanes.agenda, BEGAN, chunk.job, bench)
     advance_and_unlock()
+    if chunk.job.weight > INLINE:
+        sched_yield()  # with a worker on every core, a loop that has woken would wait out a whole time slice
 
     cdef Failure* failure = run_chunk(bench, chunk)
     cdef Failure* later = flush(bench)
