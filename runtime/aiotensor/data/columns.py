@@ -170,7 +170,8 @@ class ColumnDraft(Draft):
         count: int,
         listed: dict[Hashable, list[Any]] | None = None,
     ) -> None:
-        super().__init__(number)
+        self.number = number  # not through super(): for small batches each call here counts
+        self.views = None
         self._columns = columns
         self._gathers = gathers
         self._position = position
@@ -181,5 +182,7 @@ class ColumnDraft(Draft):
         return submit_batch(self._columns.engine, self._gathers, self._position, self._count, only_if_free)
 
     def assemble(self, views: list[View]) -> Any:
-        values = dict(zip(self._columns.numeric, map(Tensor, views), strict=True))
+        values = {}
+        for position, field in enumerate(self._columns.numeric):
+            values[field] = Tensor(views[position])
         return self._columns.batch(values | self.listed) if self.listed else values.get(None, values)

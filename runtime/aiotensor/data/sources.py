@@ -128,8 +128,8 @@ class ColumnSource(IndexedSource):
         size, samples, last = order.batch_size, order.samples(columns.length), order.batches(columns.length)
         for number in range(first, last + ahead):
             if number < last:
-                start = number * size
-                window.put(ColumnDraft(number, columns, gathers, start, min(size, samples - start)))
+                count = size if number < last - 1 else samples - number * size
+                window.put(ColumnDraft(number, columns, gathers, number * size, count))
             if number - ahead >= first:
                 yield number - ahead
 

@@ -114,7 +114,7 @@ class Window:
             return True
 
     def _top_up(self) -> None:
-        number = max(self._unsent, self._next)
+        number = self._unsent if self._unsent > self._next else self._next
         while number < self._next + self._depth and (draft := self._drafts.get(number)) is not None:
             try:
                 draft.views = draft.submit(True)
