@@ -119,16 +119,13 @@ cdef Failure* run_reading(
     Recipe* recipe, char* target, const char* source, size_t position, size_t count, bint streaming
 ) noexcept nogil:
     cdef Reading* reading = <Reading*>recipe
-    cdef size_t nbytes = count * recipe.target_size
     if reading.file.abandoned.load():
         return NULL
-    cdef Failure* failure = read_quickly(
-        reading.file, target, nbytes, reading.offset + position * recipe.target_size, streaming
-    )
+    cdef Failure* failure = read_quickly(reading.file, target, count, reading.offset + position, streaming)
     if failure != NULL:
         return failure
     if reading.swap:
-        reverse_each(target, nbytes, reading.swap)
+        reverse_each(target, count, reading.swap)
     return check_unchanged(reading.file)
 
 
@@ -194,20 +191,15 @@ cdef class SourceFile:
 
 
 cdef class Reader(Procedure):
-    """Produces the file's bytes from `offset` on, in units of `unit` bytes.
-
-    A unit weighs as one byte, so the chunks that threads take are `unit` times the usual size.
-    Each group of `swap` bytes is reversed (0: none).
-    """
+    """Produces the file's bytes from `offset` on. Each group of `swap` bytes is reversed (0: none)."""
 
     cdef Reading state
     cdef SourceFile source
 
-    def __cinit__(self, SourceFile source not None, size_t offset, size_t unit, size_t swap):
+    def __cinit__(self, SourceFile source not None, size_t offset, size_t swap):
         self.source = source
         self.state.kind = CUSTOM
-        self.state.target_size = unit
-        self.state.weight = 1
+        self.state.target_size = self.state.weight = 1
         self.state.reads_files = True
         self.state.run = run_reading
         self.state.file = &source.file

@@ -36,7 +36,9 @@ cdef extern from "<sched.h>" nogil:
 cdef enum:
     # All are weights.
     BRIEF = 32 << 10  # quicker than letting go of the lock, or than telling a worker that is awake
-    HOST_CHUNK = 1 << 20
+    SMALL_CHUNK = 1 << 20
+    LARGE_CHUNK = 4 << 20
+    FILE_CHUNK = 16 << 20
     TURN = 16 << 20  # then a job goes to the back, so that a huge one holds up no other
     STREAMING = 2 << 20  # more than a core's own cache holds, so reading the target first would be wasted
     STEP = 256  # the least that a step costs
@@ -138,7 +140,12 @@ cdef void start(Node* node) noexcept nogil:
 cdef size_t chunk_weight(Job* job) noexcept nogil:
     if job.manner.overlapping:
         return PIECE
-    return HOST_CHUNK if job.lanes.device.unified or job.lane == HOST_LANE else STAGING
+    if not job.lanes.device.unified and job.lane != HOST_LANE:
+        return STAGING
+    # Two threads that fault in the same huge page both clear it, so chunks are as large as sharing allows.
+    if job.lane == FILE_LANE and not job.ahead and job.weight >= FILE_CHUNK:
+        return FILE_CHUNK
+    return LARGE_CHUNK if job.ahead or job.weight >= 4 * LARGE_CHUNK else SMALL_CHUNK
 
 
 cdef bint suits_the_call(Job* job, Lane* lane) noexcept nogil:

@@ -7,7 +7,7 @@ from functools import partial
 import aiotensor as at
 from harness import OURS, Row, main, race
 
-COUNT, NBYTES = 1000, 1024
+COUNT, NBYTES, REPEATS = 1000, 1024, 10
 
 
 async def sync(rt: at.Runtime, tensors: list[at.Tensor], up: bool, in_turn: bool = False) -> float:
@@ -30,6 +30,11 @@ async def sync(rt: at.Runtime, tensors: list[at.Tensor], up: bool, in_turn: bool
     crossed = after.bytes_to_device - before.bytes_to_device + after.bytes_to_host - before.bytes_to_host
     assert crossed == COUNT * NBYTES
     return seconds
+
+
+async def syncs(rt: at.Runtime, tensors: list[at.Tensor], up: bool, in_turn: bool = False) -> float:
+    """The mean of several, as in a training loop. A lone sync would mostly time the waking of a core."""
+    return sum([await sync(rt, tensors, up, in_turn) for _ in range(REPEATS)]) / REPEATS
 
 
 async def small_tensors(rt: at.Runtime) -> list[at.Tensor]:
@@ -55,9 +60,9 @@ async def measure() -> list[Row]:
         rows = []
         for name, up in ("upload", True), ("download", False):
             trials = {
-                OURS: partial(sync, rt, [block], up),
-                "one by one, all queued first": partial(sync, rt, apart, up),
-                "one by one, each awaited": partial(sync, rt, apart, up, in_turn=True),
+                OURS: partial(syncs, rt, [block], up),
+                "one by one, all queued first": partial(syncs, rt, apart, up),
+                "one by one, each awaited": partial(syncs, rt, apart, up, in_turn=True),
             }
             work = f"{name} 1,000 tensors of 1 KiB as one block (emulated)"
             rows.append(Row(work, await race(trials, rounds=15), target=10, floors=once if up else {}))

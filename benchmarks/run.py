@@ -52,7 +52,7 @@ def line(row: Row) -> str:
     ratio = "" if row.ratio is None else f"**{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×**"  # noqa: RUF001
     if row.ratio is not None and row.target is not None:
         ratio += f" (goal {row.target:g}{'' if row.ratio >= row.target else ', missed'})"
-    ours = "<br>".join(filter(None, [str(row.timings.get(OURS, "")), row.note]))
+    ours = "<br>".join(filter(None, [str(row.timings.get(OURS, "")), row.note.replace("\n    ", "<br>")]))
     return f"| {row.work} | {ours} | {'<br>'.join(beside)} | {ratio} |"
 
 

@@ -6,7 +6,7 @@ from aiotensor._native.failure cimport Failure
 from aiotensor._native.kernels.copy cimport copy_bytes, fill_bytes
 
 cdef enum:
-    STREAMING = 2 << 20  # only a chunk of a large operation is this big
+    STREAMING = 256 << 10  # from here on it bypasses the cache, as a real transfer does
 
 
 cdef inline char* pointer(Address address) noexcept nogil:

@@ -20,8 +20,6 @@ Progress: TypeAlias = Callable[[int, int], object]
 _BATCH_BYTES = 16 << 20
 _BATCH_TENSORS = 128  # planning them takes a fraction of a millisecond
 _LEAST_WINDOW = 4  # batches
-# Chunks of 4 MiB rather than 1 keep two threads from faulting in, and both clearing, the same huge page.
-_WIDE_UNIT = 4
 _BYTE = as_dtype("load", "uint8")
 
 
@@ -72,9 +70,9 @@ class Transfer:
             view = self._views[entry.name]
             for start in range(0, view.nbytes, _BATCH_BYTES):
                 piece = view.alias((min(_BATCH_BYTES, view.nbytes - start),), _BYTE, start)
-                unit = 1 if piece.nbytes % _WIDE_UNIT else _WIDE_UNIT
-                reader = Reader(source, entry.offset + start, unit, _swap_width(entry))
-                plan.run(reader, piece, None, 0, piece.nbytes // unit)
+                plan.run(
+                    Reader(source, entry.offset + start, _swap_width(entry)), piece, None, 0, piece.nbytes
+                )
                 nbytes += piece.nbytes
                 tensors += 1
                 if nbytes >= _BATCH_BYTES or tensors == _BATCH_TENSORS:
