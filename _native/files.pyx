@@ -32,9 +32,13 @@ cdef extern from *:
     """
     long long modified_ns(const struct_stat* status) noexcept nogil
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef enum:
     PAGE = 4096
-    SLOW_LEAD = 128
+    SLOW_LEAD = 32
+    STRIDE = 2 << 20
     DETOUR = 64 << 10  # stays in the cache
 
 
@@ -76,7 +80,9 @@ cdef Failure* check_unchanged(Opened* file) noexcept nogil:
 cdef Failure* read_fully(Opened* file, char* target, size_t nbytes, size_t offset) noexcept nogil:
     cdef Py_ssize_t got
     while nbytes:
-        got = pread(file.descriptor, target, nbytes, offset)
+        got = pread(file.descriptor, target, min(nbytes, <size_t>STRIDE), offset)
+        if got == STRIDE:
+            sched_yield()  # a chunk is long, and a loop that has woken may be waiting for this core
         if got > 0:
             target += got
             offset += got

@@ -157,7 +157,9 @@ class Collation:
     def stack(self, values: Sequence[Any], path: Path = ()) -> Builder:
         first = values[0]
         if isinstance(first, Mapping):
-            if len(set(map(type, values))) > 1 or len(set(map(tuple, values))) > 1:
+            # The quick look makes no object for each sample, since those would set off the collector.
+            alike = set(map(type, values)) == {dict} and set(map(len, values)) == {len(set().union(*values))}
+            if not alike:
                 self._require(path, values, lambda v: isinstance(v, Mapping) and v.keys() == first.keys())
             return _dict_builder({key: self.stack([v[key] for v in values], (*path, key)) for key in first})
         if _is_numeric(first):
