@@ -183,7 +183,7 @@ def test_a_refusal_leaves_the_tensors_as_they_were(rt, make_runtime):
             (ValueError, "empty", []),
             (TypeError, "list of tensors", good),
             (TypeError, "list of tensors", None),
-            (TypeError, "item 1 is ndarray", [good, np.zeros(3)]),
+            (TypeError, "item 1 is a numpy.ndarray", [good, np.zeros(3)]),
             (ValueError, "same tensor as item 0", [good, good]),
             (ValueError, "same tensor as item 0", [good, good.reshape((3, 1))]),
             (ValueError, "views 4 of its storage's 8 bytes", [good, rt.zeros(2)[:1]]),

@@ -181,3 +181,12 @@ def test_torch_writes_in_a_lease_or_with_mark_written(rt):
     tensor.mark_written(on_device=False)
     tensor.to_device(keep_host=False)
     assert values(tensor) == [2, 2]
+
+
+def test_mixing_up_the_two_kinds_of_tensor_says_which_is_which(rt):
+    ours = rt.zeros(2).wait(30)
+    with pytest.raises(TypeError, match=r"linear: this is an at.Tensor; pass torch.from_dlpack"):
+        torch.nn.Linear(2, 2)(ours)
+    with pytest.raises(TypeError, match="is a torch.Tensor, not an at.Tensor"):
+        ours.assign(torch.zeros(2))
+    assert torch.as_tensor(ours).tolist() == [0, 0]

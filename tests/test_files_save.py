@@ -178,7 +178,7 @@ async def test_wrong_arguments_raise_at_the_call(make_runtime, tmp_path):
         (ValueError, "null character", "a\0.npy", tensor, None),
         (TypeError, "one tensor", "a.npy", {"a": tensor}, None),
         (ValueError, "cannot hold metadata", "a.npy", tensor, {}),
-        (TypeError, "not a Tensor", "a.npy", np.zeros(1), None),
+        (TypeError, "numpy.ndarray, not an at.Tensor", "a.npy", np.zeros(1), None),
         (TypeError, "cannot name the dtype bfloat16", "a.npy", rt.empty(1, "bfloat16"), None),
         (TypeError, "under names", "a.safetensors", tensor, None),
         (TypeError, "under names", "a.safetensors", {1: tensor}, None),

@@ -12,7 +12,7 @@ from aiotensor.dtypes import DType
 from aiotensor.errors import OutOfMemoryError
 from aiotensor.events import After
 from aiotensor.shapes import as_bounds, as_integer, as_position, as_shape
-from aiotensor.tensor import Tensor
+from aiotensor.tensor import Tensor, view_of
 
 _ALIGNMENT = 512
 _NAME = "combine_tensor_list_contiguous"
@@ -148,10 +148,7 @@ def _as_members(given: Iterable[Tensor]) -> list[Tensor]:
     if not members:
         raise ValueError(f"{_NAME}: the list is empty; it needs one tensor at least")
     for position, member in enumerate(members):
-        if not isinstance(member, Tensor):
-            raise TypeError(
-                f"{_NAME}: item {position} is {type(member).__name__}, not a Tensor; rt.tensor() makes one"
-            )
+        view_of(_NAME, f"item {position}", member)
     return members
 
 

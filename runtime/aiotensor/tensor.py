@@ -264,6 +264,11 @@ class Tensor:
         view.check_usable(b"index")
         if not view.shape:
             raise IndexError("index: a 0-d tensor has no rows")
+        if isinstance(key, tuple | list):
+            raise TypeError(
+                f"index: only one row or a range of rows is contiguous, got {key!r}. Chain indices as in "
+                "t[i][j], or pick rows with copy_from(source_index=)"
+            )
         rows, shape = view.shape[0], view.shape[1:]
         row_bytes = math.prod(shape) * view.itemsize
         if isinstance(key, slice):
@@ -278,18 +283,18 @@ class Tensor:
 
     def assign(self, other: "Tensor") -> Self:
         """Point this one handle at `other`'s storage, shape and dtype. Nothing is copied."""
-        view = _view_of("assign", other)
+        view = view_of("assign", "the argument", other)
         view.check_usable(b"assign")
         self._view = view
         return self
 
     def is_alias(self, other: "Tensor") -> bool:
         """Whether the two have the same bytes, shape and dtype."""
-        return _identity(self._view) == _identity(_view_of("is_alias", other))
+        return _identity(self._view) == _identity(view_of("is_alias", "the argument", other))
 
     def equals(self, other: "Tensor", *, after: After = None) -> WaitEvent[bool]:
         """Whether the two have the same shape, dtype and values at this point. NaN differs from NaN."""
-        view, theirs = self._view, _view_of("equals", other)
+        view, theirs = self._view, view_of("equals", "the argument", other)
         theirs.check_usable(b"equals")
         if (view.shape, view.dtype) != (theirs.shape, theirs.dtype):
             view.check_usable(b"equals")
@@ -325,6 +330,11 @@ class Tensor:
         self._described = getattr(self, "_described", {}) | {(export.handle, export.offset): export}
         return exchange.cuda_array_interface(view, export)
 
+    @classmethod
+    def __torch_function__(cls, function: Any, *arguments: Any, **options: Any) -> Any:
+        # PyTorch's own complaint would be "must be Tensor, not Tensor".
+        raise TypeError(f"{function.__name__}: this is an at.Tensor; pass torch.from_dlpack(await t)")
+
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return pickling.reduce(exchange.as_array(self._view, self._view.export(b"pickle", False)), protocol)
 
@@ -342,9 +352,10 @@ class Tensor:
             return f"{head}, {'device lost' if isinstance(error, DeviceError) else 'closed'})"
 
 
-def _view_of(operation: str, tensor: Tensor) -> View:
+def view_of(operation: str, what: str, tensor: object) -> View:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{operation}: needs a Tensor, got {type(tensor).__name__}")
+        kind = f"{type(tensor).__module__}.{type(tensor).__name__}".removeprefix("builtins.")
+        raise TypeError(f"{operation}: {what} is a {kind}, not an at.Tensor; use rt.tensor() or rt.wrap()")
     return tensor._view
 
 

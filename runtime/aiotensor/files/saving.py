@@ -12,7 +12,7 @@ from aiotensor._native.view import View
 from aiotensor.events import After, WaitEvent
 from aiotensor.files import npy, safetensors
 from aiotensor.files.entries import PathLike, as_path
-from aiotensor.tensor import Tensor
+from aiotensor.tensor import Tensor, view_of
 
 # Those with a save under way, so that saves to one path take effect in call order.
 _destinations: WeakValueDictionary[bytes, Destination] = WeakValueDictionary()
@@ -58,7 +58,7 @@ def _lay_out(
             raise TypeError(f"save: {path} can hold one tensor; save a dict to a .safetensors file")
         if metadata is not None:
             raise ValueError(f"save: {path} cannot hold metadata; a .safetensors file can")
-        view = _view_of("data", data)
+        view = view_of("save", "data", data)
         return npy.encode_header(view.shape, view.dtype), [view]
     if not path.lower().endswith(".safetensors"):
         raise ValueError(f"save: the name must end in .npy or .safetensors, got {path}")
@@ -67,11 +67,5 @@ def _lay_out(
     if not data:
         raise ValueError("save: the dict has no tensors, so there is no runtime to write the file")
     return safetensors.lay_out(
-        {name: _view_of(repr(name), tensor) for name, tensor in data.items()}, metadata
+        {name: view_of("save", repr(name), tensor) for name, tensor in data.items()}, metadata
     )
-
-
-def _view_of(what: str, tensor: object) -> View:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"save: {what} is a {type(tensor).__name__}, not a Tensor; rt.wrap it, with no copy")
-    return tensor._view
