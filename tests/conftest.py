@@ -1,4 +1,4 @@
-"""Every async test runs on both loops, and every test that takes `rt` or `make_runtime` on every device.
+"""Async tests run on both loops, and every test that takes `rt` or `make_runtime` on every device.
 
 AIOTENSOR_TEST_DEVICES picks the devices. "stand-in" is the CUDA back end on the driver in fake_cuda/.
 """
@@ -26,6 +26,15 @@ collect_ignore = [] if importlib.util.find_spec("torch") else [f"test_{name}.py"
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop, "asyncio": asyncio.new_event_loop}
+
+
+def pytest_collection_modifyitems(config, items):
+    # The loop and the driver never meet, so the devices that have one run on uvloop alone.
+    def is_redundant(item):
+        parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+        return "asyncio" in parameters and item.callspec.params.get("device") not in (None, "cpu", "emulated")
+
+    items[:] = [item for item in items if not is_redundant(item)]
 
 
 def pytest_collection_finish(session):
