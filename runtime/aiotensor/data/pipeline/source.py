@@ -233,7 +233,10 @@ class _AsyncReader(_Reader):
             if len(ready) >= self._window + self.lent:
                 await self._wait_for_room()
             if now > pacer.slice_ends:
+                self.held_back = True  # Or a deadline would cut a batch short in the middle of a backlog.
                 await pacer.give_turn()
+                self.held_back = False
+                pacer.wake()
         ready.clear()
 
     async def _wait_for_room(self) -> None:
