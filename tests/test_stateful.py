@@ -423,8 +423,10 @@ def expecting_the_rare_hang():
     """A known fault, of the runtime or of the model's budget. A soak still fails on it."""
     try:
         yield
-    except AssertionError as error:
-        if SOAK or not re.match(r"hung, with .*\n(.*\n)?(host|device) .* [1-9]\d*\n", str(error)):
+    except Exception as error:
+        errors = getattr(error, "exceptions", [error])  # Hypothesis makes a group if the replay passes
+        waits = r"hung, with .*\n(.*\n)?(host|device) .* [1-9]\d*\n"
+        if SOAK or not all(re.match(waits, str(each)) for each in errors):
             raise
         pytest.xfail("a program under a tight limit sometimes waits for memory in vain; the cause is unknown")
 
