@@ -77,7 +77,8 @@ cdef void fail(Node* node, Failure* failure) noexcept nogil:
     if node.failure == NULL:
         node.failure = failure
     elif failure != NULL:
-        failure.seen |= failure.references == 1  # the first error speaks for both
+        if failure.references == 1:  # a shared one may be with Python, which marks it without the lock
+            failure.seen = True  # the first error speaks for both
         drop_failure(failure)
 
 
