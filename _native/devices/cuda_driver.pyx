@@ -3,7 +3,7 @@
 from libcpp.string cimport string, to_string
 from posix.dlfcn cimport dlsym
 
-from aiotensor._native.devices.library cimport open_library
+from aiotensor._native.devices.library cimport check_set_up, open_library
 from aiotensor._native.failure cimport DEVICE_FAULT, DEVICE_LOST, OUT_OF_MEMORY, new_failure
 from aiotensor._native.threads cimport generation
 
@@ -94,9 +94,4 @@ cdef Failure* failure_of(const char* call, int error) noexcept nogil:
 
 
 cdef int check(const char* call, int error) except -1:
-    cdef Failure* failure = failure_of(call, error)
-    if failure == NULL:
-        return 0
-    message = failure.message.decode()
-    del failure
-    raise DeviceError(message)
+    return check_set_up(failure_of(call, error))

@@ -21,3 +21,11 @@ cdef void* open_library(str name, str remedy) except NULL:
     if reason.startswith(f"{name}: cannot open"):
         raise AbsentError(f"there is no driver: {name} was not found. {remedy}")
     raise DeviceError(f"{name} is installed but does not load ({reason}). Reinstall the driver")
+
+
+cdef int check_set_up(Failure* failure) except -1:
+    if failure == NULL:
+        return 0
+    message = failure.message.decode()
+    del failure
+    raise DeviceError(message)
