@@ -5,7 +5,8 @@ cimport cython
 from aiotensor._native.causes cimport user_failure
 from aiotensor._native.debugging cimport note_origin
 from aiotensor._native.devices.device cimport DEVICE, HOST
-from aiotensor._native.event cimport event_for
+from aiotensor._native.engine cimport as_gates
+from aiotensor._native.event cimport WaitEvent, event_for
 from aiotensor._native.export cimport export_of, hold_exported
 from aiotensor._native.failure cimport CLOSED, Failure, new_failure
 from aiotensor._native.graph cimport Node, advance_and_unlock, release, retain
@@ -16,6 +17,21 @@ from aiotensor._native.memory cimport Buffer
 from aiotensor._native.scheduler cimport Call
 from aiotensor._native.threads cimport generation, lock
 from aiotensor._native.view cimport View
+
+
+def keep_gates(bytes name, after):
+    """Events that end with those of `after`, but do not keep an unset one from failing when it is dropped."""
+    cdef WaitEvent gate, kept
+    gates = as_gates(name, after)
+    copies = []
+    for gate in [gates] if isinstance(gates, WaitEvent) else gates or ():
+        kept = event_for(NULL, None)
+        kept.generation = gate.generation
+        lock()
+        kept.node = retain(gate.node)
+        advance_and_unlock()
+        copies.append(kept)
+    return copies
 
 
 @cython.no_gc

@@ -19,7 +19,7 @@ cdef cppclass LeaseNode(Job):
     Sync* sync
     vector[Span] before
     size_t departures[2]
-    Side home_before
+    bint places  # it is one of its storage's `placing_leases`, unless a sync has come since
     bint relied_on  # withdrawn, but later calls read what it was to write
 
 

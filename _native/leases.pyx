@@ -82,17 +82,32 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
     reclaim(storage, side)
     record_access(lease, side)
     request_memory(call, lease)
-    lease.home_before = storage.home
     lease.departures[0] = storage.departures[0]
     lease.departures[1] = storage.departures[1]
     if side == DEVICE:
-        storage.home = DEVICE
-        storage.last_placed = lease.sequence
+        place_on_device(lease)
     if writes:
         after_write(call, storage, range, side)
     check_watches(storage, range)
     satisfy(lease)
     call.node = lease
+
+
+cdef void place_on_device(LeaseNode* lease) noexcept nogil:
+    cdef Storage* storage = lease.storage
+    if storage.placing_leases == 0:
+        storage.home_without_leases = storage.home
+    storage.placing_leases += 1
+    storage.home = DEVICE
+    lease.places = True
+
+
+cdef void undo_placing(LeaseNode* lease) noexcept nogil:
+    cdef Storage* storage = lease.storage
+    if lease.places and lease.sequence > storage.last_placed:
+        storage.placing_leases -= 1
+        if storage.placing_leases == 0:
+            storage.home = storage.home_without_leases
 
 
 cdef void record_access(LeaseNode* lease, Side side) noexcept nogil:
@@ -206,8 +221,7 @@ cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:
     if not is_freed(storage):
         for index in range(lease.before.size()):
             undo_write(lease, &lease.before[index])
-        if storage.last_placed == lease.sequence:
-            storage.home = lease.home_before
+        undo_placing(lease)
 
     cdef Sync* sync = lease.sync
     if sync != NULL and sync.unmet:

@@ -52,8 +52,10 @@ cdef cppclass Storage:
     ordered_map[size_t, Span] spans  # by first byte, without gaps
     size_t tidy_at
     void* watches  # statuses.pyx keeps them; NULL until the first
-    uint64_t last_placed  # the sequence of the call that last set `home`
     Side home  # where writes land
+    uint64_t last_placed  # the sequence of the sync that last set `home`
+    size_t placing_leases  # device leases since then, less the withdrawn ones
+    Side home_without_leases
     bint wrapped
     bint read_only
     bint auto_download

@@ -144,6 +144,7 @@ cdef void submit_sync(Call* call, Storage* storage, Range range, Side side, bint
     if moves or side == DEVICE:
         storage.home = side
         storage.last_placed = sync.sequence
+        storage.placing_leases = 0
     check_watches(storage, range)
     satisfy(sync)
     call.node = sync

@@ -156,6 +156,39 @@ async def test_a_cancelled_entry_changes_nothing(rt, side, write):
     assert not gate.done()
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+async def test_a_tensor_is_placed_until_the_last_of_its_queued_device_leases_is_cancelled(rt, order):
+    gate, t = rt.event(), await rt.full(4, 1)
+    tasks = [await queued(t[i].on_device(after=gate)) for i in range(2)]
+    await cancel(tasks[order[0]])
+    assert (await t[2].fill(2)).sync_status is at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST
+    await cancel(tasks[order[1]])
+    assert (await t[3].fill(2)).sync_status is at.SyncStatus.NEED_SYNC_HOST_TO_DEVICE
+
+
+async def test_a_cancelled_entry_does_not_undo_a_later_placing(rt):
+    gate, t = rt.event(), await rt.full(2, 1)
+    task = await queued(t[0].on_device(after=gate))
+    await t[1].to_device()
+    await cancel(task)
+    assert (await t.fill(2)).sync_status is at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST
+
+
+@both_sides
+async def test_a_lease_fails_when_its_event_is_dropped_unset(rt, side):
+    gate, t = rt.event(), await rt.full(2, 1)
+    task = await queued(getattr(t, side)(after=[gate]))
+    del gate
+    with pytest.raises(at.DependencyError, match="dropped before it was set"):
+        await asyncio.wait_for(task, 10)
+
+
+@both_sides
+def test_a_wrong_after_raises_before_the_lease_is_entered(rt, side):
+    with pytest.raises(TypeError, match=f"{side}: after= takes a WaitEvent"):
+        getattr(rt.zeros(2), side)(after=3)
+
+
 @both_sides
 async def test_operations_behind_a_cancelled_entry_run(rt, side):
     gate = rt.event()

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from aiotensor import exchange
 from aiotensor._native.devices import opencl
 from aiotensor._native.export import Export
-from aiotensor._native.lease import Claim
+from aiotensor._native.lease import Claim, keep_gates
 from aiotensor._native.view import View
 from aiotensor.dtypes import Array, DType
 from aiotensor.errors import ClosedError
@@ -99,7 +99,7 @@ class Lease(ABC, Generic[Held]):
             raise ValueError(f"{name}: tensor {view.id} wraps read-only memory")
         self._leased = view
         self._write = write
-        self._after = after
+        self._after = keep_gates(name.encode(), after)
         self._stream = stream  # None on the host
         self._claim: Claim | None = None
 
