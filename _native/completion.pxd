@@ -9,11 +9,14 @@ cdef cppclass Port:
     int writer
     vector[uint64_t] tickets
     atomic[size_t] references
+    int generation
 
 
+# These two take the lock themselves.
 cdef Port* open_port() except NULL
-cdef void release_port(Port* port) noexcept nogil
+cdef void close_port(Port* port) noexcept nogil
 # Uses up one reference to the port.
 cdef void post(Port* port, uint64_t ticket) noexcept nogil
+cdef void wake_every_loop() noexcept nogil
 # Takes the lock itself.
 cdef void collect(Port* port, vector[uint64_t]& tickets) noexcept nogil

@@ -2,9 +2,17 @@
 
 import os
 
+from libcpp.unordered_set cimport unordered_set
 from posix.unistd cimport close, read, write
 
-from aiotensor._native.threads cimport after_unlock, lock, unlock
+from aiotensor._native.threads cimport after_unlock, generation, lock, unlock
+
+ctypedef Port* PortPointer
+
+cdef enum:
+    NO_TICKET = 0
+
+cdef unordered_set[PortPointer]* open_ports = new unordered_set[PortPointer]()
 
 
 cdef Port* open_port() except NULL:
@@ -22,11 +30,23 @@ cdef Port* open_port() except NULL:
     port.reader = reader
     port.writer = writer
     port.references.store(1)
+    port.generation = generation()
+    lock()
+    open_ports.insert(port)
+    unlock()
     return port
 
 
+cdef void close_port(Port* port) noexcept nogil:
+    lock()
+    open_ports.erase(port)
+    unlock()
+    close(port.reader)
+    release_port(port)
+
+
 cdef void release_port(Port* port) noexcept nogil:
-    # The reader is the waker's to close: any thread may come here, while the loop is still unregistering it.
+    # Not the reader: any thread may come here, while the loop is still unregistering that.
     if port.references.fetch_sub(1) == 1:
         close(port.writer)
         del port
@@ -44,6 +64,13 @@ cdef void post(Port* port, uint64_t ticket) noexcept nogil:
         after_unlock(ring, port)
     else:
         release_port(port)
+
+
+cdef void wake_every_loop() noexcept nogil:
+    for port in open_ports[0]:
+        if port.tickets.empty() and port.generation == generation():
+            port.references.fetch_add(1)
+            post(port, NO_TICKET)
 
 
 cdef void collect(Port* port, vector[uint64_t]& tickets) noexcept nogil:

@@ -205,6 +205,7 @@ cdef class Engine:
         cdef Figures figures[2]
         cdef Account* account
         cdef int side
+        drain_releases()
         lock()
         for side in range(2):
             account = &self.scheduler.memory.accounts[side]
@@ -215,5 +216,4 @@ cdef class Engine:
         cdef size_t to_host = self.scheduler.lanes.bytes_to_host
         cdef size_t pending = self.scheduler.memory.agenda.work.size()
         unlock()
-        drain_releases()
         return figures[0], figures[1], to_device, to_host, pending

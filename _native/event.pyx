@@ -73,6 +73,7 @@ cdef class WaitEvent(Waiter):
         while not self.has_ended():
             if not now() < deadline:
                 raise TimeoutError(f"{self.node.name.decode()}: still pending after {timeout} s")
+            drain_releases()  # the work may wait for memory that only this gives back
             with nogil:
                 lock()
                 if not self.node.ended.load():
@@ -95,6 +96,8 @@ cdef class WaitEvent(Waiter):
         return self.outcome() if self.has_ended() else self.result()
 
     def done(self):
+        if not self.has_ended():
+            drain_releases()  # for those who poll
         return self.is_cancelled or self.has_ended()
 
     def cancelled(self):
@@ -144,6 +147,7 @@ cdef class WaitEvent(Waiter):
             loop.call_soon(fn, self, context=context)
         else:
             self.callbacks.append((fn, context))
+            drain_releases()  # this loop may not have been there to be woken for them
 
     def remove_done_callback(self, fn, /):
         if self.waker is None:

@@ -20,6 +20,7 @@ from aiotensor._native.memory cimport (
     Grant,
     enqueue,
     fits,
+    has_waiters,
     make_room,
     place,
     recycle,
@@ -67,7 +68,7 @@ cdef Node* trim(Memory* memory) noexcept nogil:
 
 cdef void note_progress(void* context) noexcept nogil:
     cdef Memory* memory = <Memory*>context
-    if not (memory.accounts[0].waiting.empty() and memory.accounts[1].waiting.empty()):
+    if has_waiters(memory):
         serve(memory)
     if not memory.trims.empty():
         summon(memory)

@@ -15,8 +15,8 @@ from aiotensor._native.graph cimport (
     observe,
     satisfy,
 )
-from aiotensor._native.memory cimport release_buffer, retain_buffer
-from aiotensor._native.releases cimport drop_failure, release_later
+from aiotensor._native.memory cimport release_borrowed, release_buffer, retain_buffer
+from aiotensor._native.releases cimport drop_failure
 from aiotensor._native.steps cimport (
     FILL,
     PIECE,
@@ -121,7 +121,7 @@ cdef void let_go(Node* node) noexcept nogil:
             buffer.visitor = NULL
         release_buffer(buffer)
     job.buffers.clear()
-    release_later(job.borrowed)
+    release_borrowed(job.borrowed)
     job.borrowed = NULL
 
 

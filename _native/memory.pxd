@@ -70,6 +70,7 @@ cdef cppclass Memory:
     deque[GrantPointer] growing  # within the limits, and waiting for a slab
     vector[Buffer*] quarantine  # waiting for a fence
     size_t unfenced
+    size_t unreleased  # borrowed objects that Python has yet to drop, and that may hold some of this memory
     vector[Node*] trims
     Condition keeper_bell
     double next_retry
@@ -82,6 +83,7 @@ cdef void release_memory(Memory* memory) noexcept nogil
 cdef Buffer* new_buffer(Memory* memory, Side side, size_t nbytes, uint64_t tensor_id) noexcept nogil
 cdef void release_buffer(Buffer* buffer) noexcept nogil
 cdef void recycle(Buffer* buffer) noexcept nogil
+cdef void release_borrowed(PyObject* borrowed) noexcept nogil
 
 cdef bint would_wait(Memory* memory, vector[Buffer*]& buffers) noexcept nogil
 # Makes `node` wait until the buffers are present. Returns whether a limit is in the way.
@@ -95,6 +97,10 @@ cdef Buffer* place(Memory* memory, vector[Buffer*]& buffers) noexcept nogil
 cdef size_t make_room(Buffer* buffer) noexcept nogil
 cdef void revoke(Grant* grant) noexcept nogil
 cdef void enqueue(Grant* grant) noexcept nogil
+
+
+cdef inline bint has_waiters(Memory* memory) noexcept nogil:
+    return not (memory.accounts[0].waiting.empty() and memory.accounts[1].waiting.empty())
 
 
 cdef inline Buffer* retain_buffer(Buffer* buffer) noexcept nogil:

@@ -1,6 +1,7 @@
 """Buffers, the limits on them, and the order in which requests for them are granted."""
 
 from cython.operator cimport dereference, preincrement
+from libcpp.unordered_set cimport unordered_set
 
 from aiotensor._native.devices.device cimport DEVICE, HOST
 from aiotensor._native.failure cimport CLOSED, new_failure, share_failure
@@ -9,6 +10,7 @@ from aiotensor._native.graph cimport (
     GRANT,
     POOL_CHANGED,
     SUPPLY,
+    advance,
     all_ended_before,
     depend,
     enrol,
@@ -18,8 +20,12 @@ from aiotensor._native.graph cimport (
 )
 from aiotensor._native.poison cimport poison, unpoison
 from aiotensor._native.pool cimport add_slab, give_block, shed_slabs, slab_size, take_block
-from aiotensor._native.releases cimport drop_failure, release_later
+from aiotensor._native.releases cimport drop_failure, hasten_releases, release_later
 from aiotensor._native.threads cimport generation, now
+
+ctypedef Memory* MemoryPointer
+
+cdef unordered_set[MemoryPointer]* waited_for = new unordered_set[MemoryPointer]()
 
 
 cdef void release_memory(Memory* memory) noexcept nogil:
@@ -73,9 +79,30 @@ cdef void recycle(Buffer* buffer) noexcept nogil:
             serve(memory)
         if memory.closed:
             memory.summon(memory)
-    release_later(buffer.owner)
+    release_borrowed(buffer.owner)
     del buffer
     release_memory(memory)
+
+
+cdef void release_borrowed(PyObject* borrowed) noexcept nogil:
+    """It may be all that keeps an export of any runtime, so a waiter must not depend on Python passing by."""
+    if borrowed == NULL:
+        return
+    release_later(borrowed)
+    for memory in waited_for[0]:
+        if memory.generation == generation():
+            memory.unreleased += 1
+            memory.references += 1
+            hasten_releases(after_release, memory)
+
+
+cdef void after_release(void* context) noexcept nogil:
+    cdef Memory* memory = <Memory*>context
+    if memory.generation == generation():
+        memory.unreleased -= 1
+        serve(memory)
+        advance()
+        release_memory(memory)
 
 
 # Who may have memory now
@@ -91,7 +118,7 @@ cdef bint all_fits(Memory* memory, Needs needs) noexcept nogil:
 cdef bint is_stuck(Grant* grant) noexcept nogil:
     # Had the calls run one by one, it would not have fitted either, so letting others pass costs it nothing.
     cdef Memory* memory = grant.memory
-    if not all_ended_before(&memory.agenda, grant.turn) or memory.unfenced:
+    if not all_ended_before(&memory.agenda, grant.turn) or memory.unfenced or memory.unreleased:
         return False
     return grant.starved or not all_fits(memory, grant.needs)
 
@@ -208,6 +235,7 @@ cdef void enqueue(Grant* grant) noexcept nogil:
         resolve(grant, share_failure(memory.agenda.refusal))
         return
     grant.held = True
+    waited_for.insert(memory)
     for side in range(2):
         if grant.needs.nbytes[side]:
             account = &memory.accounts[side]
@@ -221,7 +249,10 @@ cdef void enqueue(Grant* grant) noexcept nogil:
 cdef bint dequeue(Grant* grant) noexcept nogil:
     grant.held = False
     cdef Account* accounts = grant.memory.accounts
-    return accounts[0].waiting.erase(grant.turn) + accounts[1].waiting.erase(grant.turn)
+    cdef bint was_waiting = accounts[0].waiting.erase(grant.turn) + accounts[1].waiting.erase(grant.turn)
+    if was_waiting and not has_waiters(grant.memory):
+        waited_for.erase(grant.memory)
+    return was_waiting
 
 
 cdef void end_grant(Node* node) noexcept nogil:

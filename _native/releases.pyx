@@ -7,12 +7,14 @@ from libcpp.atomic cimport atomic
 from libcpp.vector cimport vector
 
 from aiotensor._native.causes cimport first_error
-from aiotensor._native.threads cimport lock, unlock
+from aiotensor._native.completion cimport wake_every_loop
+from aiotensor._native.threads cimport Chore, bystanders, lock, unlock
 
 
 cdef cppclass Releases:
     vector[PyObject*] objects
     vector[Failure*] failures
+    vector[Chore] sequels
     atomic[bint] waiting
 
 
@@ -35,18 +37,30 @@ cdef void drop_failure(Failure* failure) noexcept nogil:
         releases.waiting.store(True)
 
 
+cdef void hasten_releases(Routine then, void* argument) noexcept nogil:
+    releases.sequels.push_back(Chore(then, argument))
+    wake_every_loop()
+    bystanders().notify_all()
+
+
 cdef int drain_releases() except -1:
     if not releases.waiting.load():
         return 0
     cdef vector[PyObject*] objects
     cdef vector[Failure*] failures
+    cdef vector[Chore] sequels
     lock()
     releases.waiting.store(False)
     objects.swap(releases.objects)
     failures.swap(releases.failures)
+    sequels.swap(releases.sequels)
     unlock()
     for borrowed in objects:
         Py_XDECREF(borrowed)
+    for sequel in sequels:
+        lock()
+        sequel.routine(sequel.argument)
+        unlock()
     for failure in failures:
         if not failure.seen:
             logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure))

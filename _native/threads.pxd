@@ -10,6 +10,12 @@ cdef extern from "threads.h" nogil:
 
 ctypedef void (*Routine)(void*) noexcept nogil
 
+
+cdef struct Chore:
+    Routine routine
+    void* argument
+
+
 # One lock guards all native state of the process. No Python code runs under it and no native thread takes
 # the GIL, so a thread that has the GIL may take it. Nogil functions expect it unless they say otherwise.
 cdef void lock() noexcept nogil

@@ -33,11 +33,6 @@ cdef enum:
 cdef double EXIT_PATIENCE = 2.0  # a thread stuck in a driver must not hold up the interpreter's exit
 
 
-cdef struct Chore:
-    Routine routine
-    void* argument
-
-
 cdef cppclass Thread:
     pthread_t handle
     const char* name

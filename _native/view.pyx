@@ -156,6 +156,7 @@ cdef class View:
 
     def is_ready(self):
         cdef Call call
+        drain_releases()  # for those who poll
         enter(self, &call, "ready")
         cdef bint ready = is_settled(self.storage, self.range)
         advance_and_unlock()

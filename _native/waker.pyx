@@ -4,9 +4,8 @@ import weakref
 from contextvars import Context
 
 from libcpp.vector cimport vector
-from posix.unistd cimport close
 
-from aiotensor._native.completion cimport collect, open_port, release_port
+from aiotensor._native.completion cimport close_port, collect, open_port
 from aiotensor._native.graph cimport Listener
 from aiotensor._native.releases cimport drain_releases
 from aiotensor._native.threads cimport lock, unlock
@@ -27,8 +26,7 @@ cdef class Waker:
 
     def __dealloc__(self):
         if self.port != NULL:
-            close(self.port.reader)
-            release_port(self.port)
+            close_port(self.port)
 
     cdef uint64_t listen(self, Node* node, Waiter waiter) except? 0:
         self.last_ticket += 1

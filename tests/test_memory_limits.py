@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import random
+import time
 
 import numpy as np
 import pytest
@@ -188,3 +189,51 @@ def test_stats_are_frozen(rt):
     for figures, name in ((stats, "pending"), (stats.host, "in_use")):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(figures, name, 1)
+
+
+def borrowing_the_only_export(rt, borrower, lend):
+    """Half of `rt`'s memory is kept only by a held operation of `borrower`. Returns its gate and target."""
+    gate, target = borrower.event(), units(borrower, 2).wait()
+    target.copy_from(lend(np.asarray(units(rt, 2).wait())), after=gate)
+    return gate, target
+
+
+def poll(is_done):
+    deadline = time.monotonic() + 10
+    while not is_done():
+        assert time.monotonic() < deadline
+
+
+WAYS_TO_WAIT = {
+    "await": lambda event: at.run(asyncio.wait_for(event, 10)),
+    "wait": lambda event: event.wait(10),
+    "done": lambda event: poll(event.done),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+@pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.parametrize("by_another_runtime", [False, True])
+def test_an_export_that_was_only_borrowed_comes_back_to_a_waiter(
+    limited, make_runtime, way, wrapped, by_another_runtime
+):
+    rt = limited((2 if by_another_runtime else 4) * UNIT)
+    borrower = make_runtime() if by_another_runtime else rt
+    gate, _target = borrowing_the_only_export(rt, borrower, borrower.wrap if wrapped else np.asarray)
+    waiter = rt.empty(2 * UNIT, "uint8")
+    filled = waiter.fill(7)
+    assert pool(rt).waiting == 1
+    gate.set_result(None)
+    WAYS_TO_WAIT[way](filled)
+    assert (waiter.numpy().wait(10) == 7).all()
+
+
+async def test_nobody_passes_a_waiter_whose_memory_is_only_borrowed(limited):
+    rt = limited(5 * UNIT)
+    gate, _target = borrowing_the_only_export(rt, rt, np.asarray)
+    large = units(rt, 3)
+    large.free()
+    small = units(rt, 1, 7)
+    gate.set_result(None)
+    await asyncio.wait_for(rt.synchronize(), 10)
+    assert (await small.numpy() == 7).all()
