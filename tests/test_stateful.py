@@ -3,13 +3,11 @@
 The default run is short, and the same each time. With AIOTENSOR_SOAK=1 it tries new programs for minutes.
 """
 
-import contextlib
 import ctypes
 import gc
 import logging
 import os
 import pickle
-import re
 import threading
 
 import numpy as np
@@ -37,6 +35,8 @@ def step(method):
         program.seed(seed)
         while len(program.pairs) > MOST_TENSORS:
             self.give_up(program)
+        if program.is_cramped():
+            program.settle()
         if not program.pairs:
             self.make(program)
         if program.pairs:
@@ -119,6 +119,8 @@ class Machine(RuleBasedStateMachine):
             p.observe(view.free(after=p.after()[0]), NO)
             with pytest.raises(at.ClosedError):
                 pair.tensor.clear()
+        else:
+            p.dropped.append(pair.model)
 
     @step
     def create(self, p):
@@ -299,7 +301,8 @@ class Machine(RuleBasedStateMachine):
     def compare(self, p):
         tensor, model = p.window()
         other, other_model = p.window(model.size, model.dtype)
-        if not other or not p.fits(*needs(None, model, other_model)):
+        # An element whose bytes are current on different sides goes through a temporary tensor.
+        if not other or not p.fits(*needs(None, model, other_model), scratch=2 * model.nbytes):
             return
         (after, failed), ours, theirs = p.after(), model.read(), other_model.read()
 
@@ -418,19 +421,6 @@ def planted_failures_are_not_logged(logged):
     logging.getLogger("aiotensor").removeFilter(is_news)
 
 
-@contextlib.contextmanager
-def expecting_the_rare_hang():
-    """A known fault, of the runtime or of the model's budget. A soak still fails on it."""
-    try:
-        yield
-    except Exception as error:
-        errors = getattr(error, "exceptions", [error])  # Hypothesis makes a group if the replay passes
-        waits = r"hung, with .*\n(.*\n)?(host|device) .* [1-9]\d*\n"
-        if SOAK or not all(re.match(waits, str(each)) for each in errors):
-            raise
-        pytest.xfail("a program under a tight limit sometimes waits for memory in vain; the cause is unknown")
-
-
 @pytest.mark.timeout(3600 if SOAK else 300)
 @pytest.mark.parametrize(("unit", "programs"), [(512, 80), (1280 << 10, 3)], ids=["small", "several chunks"])
 def test_programs_match_the_serial_model(device, unit, programs):
@@ -444,5 +434,5 @@ def test_programs_match_the_serial_model(device, unit, programs):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    with expecting_the_rare_hang(), Actors() as actors:
+    with Actors() as actors:
         run_state_machine_as_test(lambda: Machine(device, actors, unit), settings=options)

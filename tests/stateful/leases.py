@@ -124,7 +124,8 @@ def cancel_entry(program):
     opens_first, at_once = program.coin(), program.coin(0.3)
     note(f"    cancelled; its gate opens first: {opens_first}, at once: {at_once}")
     model.withdraw_lease(side, write)
-    if side == DEVICE and not at_once:  # calls in between find the storage placed
+    # Calls in between find the storage placed. A lease of a failed range may end before it is cancelled.
+    if side == DEVICE and (not at_once or (opens_first and model.failed != NO)):
         model.storage.homes = model.storage.homes | {DEVICE}
 
     async def enter(box):

@@ -66,6 +66,8 @@ class Program:
         self.other = at.Runtime("cpu", workers=1)
         self.budget = Budget(limit, unified=device == "cpu")
         self.pairs = []
+        # Tasks and exceptions may still refer to these. They then count, as they would for any program.
+        self.dropped = []
         self.reserved = {}  # claims on memory besides those of the pairs, by their holder's id
         self.latches = []  # callables, each of which lets some held work go on
         self.recent = []  # events to queue work after, and whether they fail
@@ -131,11 +133,15 @@ class Program:
 
     def fits(self, *wanted, scratch=0):
         """Whether storages can have these sides too, beside a staging copy of `scratch` bytes."""
-        sides = {pair.model: set(pair.model.sides) for pair in self.pairs}
+        storages = [pair.model for pair in self.pairs] + self.dropped
+        sides = {storage: set(storage.sides) for storage in storages}
         for storage, more in wanted:
             sides.setdefault(storage, set()).update(more)
         claims = [(storage.nbytes, held) for storage, held in sides.items() if not storage.wrapped]
         return self.budget.allows([*claims, *self.reserved.values(), (scratch, BOTH)])
+
+    def is_cramped(self):
+        return 2 * sum(storage.nbytes for storage in self.dropped) > self.budget.limit
 
     def adopt(self, tensor, model):
         note(f"    made tensor {tensor.id} of {model.nbytes} bytes, on side {model.homes}")
@@ -207,6 +213,9 @@ class Program:
         waits, self.waits = self.waits, []
         finish(waits, self.rt.stats)
         finish([self.actors.threads.submit(self.rt.synchronize().wait, 2 * PATIENCE)], self.rt.stats)
+        if self.dropped:
+            self.dropped.clear()
+            gc.collect()
         stats = self.rt.stats()
         assert stats.pending == 0
         assert max(stats.host.peak, stats.device.peak) <= self.budget.limit
