@@ -83,4 +83,5 @@ cdef void set_up_job(Job* job, Lanes* lanes) noexcept nogil
 cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil
 cdef void add_step(Job* job, Step step) noexcept nogil
 cdef void dispatch(Job* job) noexcept nogil
+cdef void lend_a_hand(Lanes* lanes) noexcept nogil
 cdef void let_go(Node* job) noexcept nogil

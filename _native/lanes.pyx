@@ -148,11 +148,18 @@ cdef size_t chunk_weight(Job* job) noexcept nogil:
     return LARGE_CHUNK if job.ahead or job.weight >= 4 * LARGE_CHUNK else SMALL_CHUNK
 
 
-cdef bint suits_the_call(Job* job, Lane* lane) noexcept nogil:
-    if not (job.in_call and job.lane == HOST_LANE and job.weight <= INLINE and job.lanes.device.inline_work):
+cdef inline bint may_run_in_call(Job* job, size_t most) noexcept nogil:
+    return job.lane == HOST_LANE and job.weight <= most and job.lanes.device.inline_work
+
+
+cdef bint suits_the_call(Job* job) noexcept nogil:
+    if not (job.in_call and may_run_in_call(job, INLINE)):
         return False
-    # Small prefetches go to a worker for as long as it keeps up. So the two threads share them evenly.
-    return not job.ahead or job.weight <= BRIEF or has_work(lane) or not job.lanes.spins
+    return not job.ahead or job.weight <= BRIEF or not job.lanes.spins
+
+
+cdef inline bint suits_a_consumer(Job* job) noexcept nogil:
+    return job.ahead and may_run_in_call(job, SMALL_CHUNK)
 
 
 cdef Failure* run_in_call(Job* job) noexcept nogil:
@@ -174,10 +181,10 @@ cdef void dispatch(Job* job) noexcept nogil:
     job.manner.streaming = job.weight >= STREAMING
     if lanes.agenda.lost != NULL:
         failure = share_failure(lanes.agenda.lost)
-    elif suits_the_call(job, lane):
+    elif suits_the_call(job):
         failure = run_in_call(job)
     elif not job.steps.empty():
-        failure = call_worker(lane, job.ahead and job.weight <= INLINE)
+        failure = call_worker(lane, suits_a_consumer(job))
         if failure == NULL:
             lanes.agenda.active += 1
             (&lane.small if job.weight <= chunk_weight(job) else &lane.large).push_back(job)
@@ -187,12 +194,29 @@ cdef void dispatch(Job* job) noexcept nogil:
     end(job)
 
 
+cdef void lend_a_hand(Lanes* lanes) noexcept nogil:
+    """Run one small prefetch, if one is queued. For a consumer that is quicker than to sleep and be woken."""
+    cdef Lane* lane = &lanes.lanes[<int>HOST_LANE]
+    if not can_be_helped(lane):
+        return
+    cdef Job* job = lane.small.front()
+    lane.small.pop_front()
+    job.cursor = Cursor(job.steps.size(), 0)
+    job.running = 1
+    finish_chunk(lane, job, run_in_call(job))
+
+
+cdef inline bint can_be_helped(Lane* lane) noexcept nogil:
+    return not lane.small.empty() and suits_a_consumer(lane.small.front())
+
+
 # Workers
 
-cdef Failure* call_worker(Lane* lane, bint can_queue) noexcept nogil:
+cdef Failure* call_worker(Lane* lane, bint helped) noexcept nogil:
     """See to it that a thread will look at the queues. Fails only if the lane has none and can get none."""
+    cdef size_t awake = lane.threads - lane.sleeping
     lane.arrivals.fetch_add(1)
-    if lane.searching or can_queue and lane.threads > lane.sleeping:
+    if lane.searching or helped and awake and awake + 1 >= lane.most_threads:  # the last core is the helper's
         return NULL
     if lane.sleeping:
         lane.sleeping -= 1
@@ -300,7 +324,7 @@ cdef void work_on(Lane* lane, Workbench* bench) noexcept nogil:
     cdef Chunk chunk = claim(lane)
     lane.searching -= 1
     if has_work(lane):
-        call_worker(lane, False)
+        call_worker(lane, lane.large.empty() and can_be_helped(lane))
     observe(lane.lanes.agenda, BEGAN, chunk.job, bench)
     advance_and_unlock()
     if chunk.job.weight > INLINE:

@@ -1,4 +1,5 @@
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint64_t
+from libcpp.vector cimport vector
 
 
 cdef enum:
@@ -6,12 +7,13 @@ cdef enum:
     PERMUTATION_TABLE = 256
 
 
-cdef struct Permutation:
+cdef cppclass Permutation:
     uint64_t length
     uint8_t table[PERMUTATION_TABLE]  # the whole order, if it fits; the fields below serve otherwise
     uint64_t keys[PERMUTATION_ROUNDS]
     uint64_t rows
     unsigned int column_bits
+    vector[uint16_t] shifts  # of each line in each round, if they are few
 
 
 cdef void seed_permutation(

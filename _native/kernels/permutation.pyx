@@ -9,13 +9,14 @@ would give even permutations only. A tiny grid mixes slowly, so short lengths ar
 """
 
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport uint8_t, uint16_t, uint64_t
 
 import numpy as np
 
 
 cdef enum:
     LANES = 16  # indices that go through the rounds together, so that their multiplications overlap
+    FEW_LINES = 4096  # up to here every shift fits in the cache, where finding one is quicker than hashing
 
 
 cdef inline uint64_t mix(uint64_t value) noexcept nogil:
@@ -34,6 +35,27 @@ cdef inline uint64_t rotation(uint64_t line, uint64_t key) noexcept nogil:
     # 32 bits that depend on every bit of the line and of the key.
     cdef uint64_t value = (line ^ key) * 0xBF58476D1CE4E5B9ULL
     return ((value ^ (value >> 32)) * 0x94D049BB133111EBULL) >> 32
+
+
+cdef inline uint64_t row_shift(const Permutation* permutation, size_t turn, uint64_t row) noexcept nogil:
+    return rotation(row, permutation.keys[turn]) & ((<uint64_t>1 << permutation.column_bits) - 1)
+
+
+cdef inline uint64_t column_shift(const Permutation* permutation, size_t turn, uint64_t column) noexcept nogil:
+    return (rotation(column, permutation.keys[turn + 1]) * permutation.rows) >> 32
+
+
+cdef inline uint64_t wrapped(uint64_t row, uint64_t height) noexcept nogil:
+    return min(row, row - height)  # below the height, the difference wraps round to something larger
+
+
+cdef void list_shifts(Permutation* permutation) noexcept nogil:
+    cdef size_t turn, line
+    for turn in range(0, <size_t>PERMUTATION_ROUNDS, 2):
+        for line in range(permutation.rows):
+            permutation.shifts.push_back(<uint16_t>row_shift(permutation, turn, line))
+        for line in range(<size_t>1 << permutation.column_bits):
+            permutation.shifts.push_back(<uint16_t>column_shift(permutation, turn, line))
 
 
 cdef void seed_permutation(
@@ -57,22 +79,29 @@ cdef void seed_permutation(
     while (length - 1) >> permutation.column_bits >> (permutation.column_bits + 1):
         permutation.column_bits += 1
     permutation.rows = ((length - 1) >> permutation.column_bits) + 1
+    if permutation.rows <= <uint64_t>FEW_LINES:  # there are no more columns than rows, but for rounding
+        list_shifts(permutation)
 
 
 cdef inline void scramble(const Permutation* permutation, uint64_t* cells, size_t count) noexcept nogil:
     cdef uint64_t rows[LANES]
     cdef uint64_t columns[LANES]
     cdef unsigned int bits = permutation.column_bits
-    cdef uint64_t mask = (<uint64_t>1 << bits) - 1, height = permutation.rows, row
+    cdef uint64_t mask = (<uint64_t>1 << bits) - 1, height = permutation.rows
+    cdef const uint16_t* shifts = permutation.shifts.const_data()
     cdef size_t i, turn
     for i in range(count):
         rows[i], columns[i] = cells[i] >> bits, cells[i] & mask
     for turn in range(0, <size_t>PERMUTATION_ROUNDS, 2):
-        for i in range(count):
-            columns[i] = (columns[i] + rotation(rows[i], permutation.keys[turn])) & mask
-            row = rows[i] + ((rotation(columns[i], permutation.keys[turn + 1]) * height) >> 32)
-            # Below the height, the difference wraps round to something larger.
-            rows[i] = min(row, row - height)
+        if permutation.shifts.empty():
+            for i in range(count):
+                columns[i] = (columns[i] + row_shift(permutation, turn, rows[i])) & mask
+                rows[i] = wrapped(rows[i] + column_shift(permutation, turn, columns[i]), height)
+        else:
+            for i in range(count):
+                columns[i] = (columns[i] + shifts[rows[i]]) & mask
+                rows[i] = wrapped(rows[i] + shifts[height + columns[i]], height)
+            shifts += height + mask + 1
     for i in range(count):
         cells[i] = (rows[i] << bits) | columns[i]
 

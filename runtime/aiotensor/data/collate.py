@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from aiotensor import exchange
-from aiotensor._native.columns import Column, ColumnGather, Itinerary, submit_batch
+from aiotensor._native.columns import Column, ColumnGather, Itinerary
 from aiotensor._native.engine import Engine
 from aiotensor._native.view import View
+from aiotensor._native.window import Draft, Window
 from aiotensor.data import torch_samples
 from aiotensor.data.convert import Conversions, check_fields, make_column
 from aiotensor.data.fetch import Haul
-from aiotensor.data.window import Draft, Window
 from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError
 from aiotensor.tensor import Tensor
@@ -79,6 +79,10 @@ def _sequence_builder(kind: type, parts: list[Builder]) -> Builder:
 
 def _constant_builder(value: Any) -> Builder:
     return lambda tensors: value
+
+
+def _assembler(build: Builder) -> Callable[[list[View]], Any]:
+    return lambda views: build([Tensor(view) for view in views])
 
 
 class Collation:
@@ -186,27 +190,10 @@ class Collation:
         build = self._add(path, [np.atleast_1d(array)], samples=False)
         return build if array.ndim else lambda tensors: build(tensors)[0]
 
-
-class SampleDraft(Draft):
-    """It keeps the samples until the batch is delivered, so that the batch can give way and be made again."""
-
-    def __init__(self, number: int, engine: Engine, haul: Haul, collation: Collation, build: Builder) -> None:
-        super().__init__(number)
-        self.skipped = haul.errors
-        self.is_empty = not haul.keys
-        self._engine = engine
-        self._build = build
-        self._counts = collation.counts
-        in_order = Itinerary.of_epoch(max(self._counts, default=0), 0, 1, False, 0, 0)
-        self._gathers = [ColumnGather(column, in_order) for column in collation.columns]
-
-    def submit(self, only_if_free: bool) -> list[View] | None:
-        return (
-            submit_batch(self._engine, self._gathers, 0, self._counts, only_if_free) if self._counts else []
-        )
-
-    def assemble(self, views: list[View]) -> Any:
-        return self._build([Tensor(view) for view in views])
+    def gathers(self) -> list[ColumnGather]:
+        """They keep the samples, so that a batch can give way and be made again."""
+        in_order = Itinerary.of_epoch(max(self.counts, default=0), 0, 1, False, 0, 0)
+        return [ColumnGather(column, in_order) for column in self.columns]
 
 
 class Collator:
@@ -227,9 +214,9 @@ class Collator:
         if self._window.closed:
             return
         collation = Collation(self._engine, self._window, self._conversions, haul.keys)
-        build = self._walk(collation, haul) if haul.keys else _constant_builder(None)
+        assemble = _assembler(self._walk(collation, haul)) if haul.keys else None
         self._pooled_bytes = max(self._pooled_bytes, collation.pooled_bytes)
-        self._window.add(SampleDraft(number, self._engine, haul, collation, build))
+        self._window.add(Draft(number, collation.gathers(), 0, collation.counts, assemble, haul.errors))
 
     def _walk(self, collation: Collation, haul: Haul) -> Builder:
         samples = haul.samples

@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from aiotensor import exchange
-from aiotensor._native.columns import ColumnGather, Itinerary, submit_batch
+from aiotensor._native.columns import ColumnGather, Itinerary
 from aiotensor._native.engine import Engine
 from aiotensor._native.mapping import MappedFile, install_guard
 from aiotensor._native.plan import Plan
 from aiotensor._native.view import View, wrap_array
+from aiotensor._native.window import Draft
 from aiotensor.data.convert import Conversions, check_fields, make_column
-from aiotensor.data.window import Draft
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
 from aiotensor.files.npy import read_header
@@ -132,10 +133,16 @@ class Columns:
             f: _pick(shards, rows) for f, shards in self._shards.items() if f not in self.numeric
         }
 
-    def draft(self, number: int, keys: list[Any]) -> "ColumnDraft":
+    def draft(self, number: int, keys: list[Any]) -> Draft:
         """A batch of the rows that Python has picked."""
         gathers, listed = self._select(keys)
-        return ColumnDraft(number, self, gathers, 0, len(keys), listed)
+        return Draft(number, gathers, 0, len(keys), partial(self.assemble, listed=listed))
+
+    def assemble(self, views: list[View], listed: dict[Hashable, list[Any]] | None = None) -> Any:
+        values = {}
+        for field in self.numeric:
+            values[field] = Tensor(views[len(values)])
+        return self.batch(values | listed) if listed else values.get(None, values)
 
     def batch(self, values: dict[Hashable, Any]) -> Any:
         return values[None] if None in values else {field: values[field] for field in self._shards}
@@ -156,33 +163,3 @@ class Columns:
             plan.submit(None).wait()
         fields = dict(zip(self.numeric, arrays, strict=True)) | listed
         return [self.batch({field: rows[i] for field, rows in fields.items()}) for i in range(len(keys))]
-
-
-class ColumnDraft(Draft):
-    __slots__ = ("_columns", "_count", "_gathers", "_position", "listed")
-
-    def __init__(
-        self,
-        number: int,
-        columns: Columns,
-        gathers: list[ColumnGather],
-        position: int,
-        count: int,
-        listed: dict[Hashable, list[Any]] | None = None,
-    ) -> None:
-        self.number = number  # not through super(): for small batches each call here counts
-        self.views = None
-        self._columns = columns
-        self._gathers = gathers
-        self._position = position
-        self._count = count
-        self.listed = listed
-
-    def submit(self, only_if_free: bool) -> list[View] | None:
-        return submit_batch(self._columns.engine, self._gathers, self._position, self._count, only_if_free)
-
-    def assemble(self, views: list[View]) -> Any:
-        values = {}
-        for position, field in enumerate(self._columns.numeric):
-            values[field] = Tensor(views[position])
-        return self._columns.batch(values | self.listed) if self.listed else values.get(None, values)

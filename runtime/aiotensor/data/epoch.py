@@ -9,13 +9,14 @@ from time import perf_counter
 from typing import Any, Self
 
 from aiotensor._native.tracing import note_loader_wait
+from aiotensor._native.window import Draft, Window
 from aiotensor.data.blocking import GRACE, BlockingReader
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.sources import Feed
-from aiotensor.data.window import Draft, Window
 
 # A timer needs two turns of the loop to wake its task, and the promise is one millisecond.
 _TURN_SECONDS = 0.00025
+_NO_BATCH = object()  # not None, which a `collate` may give
 
 
 @dataclass
@@ -59,15 +60,17 @@ class Epoch:
                     raise RuntimeError(f"DataLoader: on_error raised {type(stop).__name__}") from stop
         return draft
 
-    def _deliver(self, draft: Draft, asked: float) -> bool:
-        """Count the draft as delivered, and say whether it has a batch to give."""
-        if not self._window.hand_over():
-            return False
+    def _deliver(self, draft: Draft, asked: float) -> Any:
+        """Count the draft as delivered, and return its batch."""
+        views = self._window.hand_over()
+        if views is None:
+            return _NO_BATCH
         self._position.batch = draft.number + 1
         self._position.restored = False
-        if not draft.is_empty:
-            note_loader_wait(self._window.engine, perf_counter() - asked, draft.number)
-        return not draft.is_empty
+        if draft.assemble is None:
+            return _NO_BATCH
+        note_loader_wait(self._window.engine, perf_counter() - asked, draft.number)
+        return draft.assemble(views)
 
     async def _next_number(self) -> int | None:
         self._loop = asyncio.get_running_loop()
@@ -94,12 +97,10 @@ class Epoch:
                 )
                 if draft is None:
                     break
-                views = draft.views or []
-                for view in views:
-                    if not window.closed and not view.is_ready():
-                        await view.wait_event(None)
-                if self._deliver(draft, asked):
-                    return draft.assemble(views)
+                while (event := window.outstanding()) is not None:
+                    await event
+                if (batch := self._deliver(draft, asked)) is not _NO_BATCH:
+                    return batch
         except Exception:
             with suppress(TimeoutError):
                 async with asyncio.timeout(GRACE):
@@ -123,12 +124,10 @@ class Epoch:
         window, asked = self._window, perf_counter()
         try:
             while not window.closed and (draft := self._take(self._next_number_blocking())) is not None:
-                views = draft.views or []
-                for view in views:
-                    if not window.closed and not view.is_ready():
-                        view.wait_event(None).wait()
-                if self._deliver(draft, asked):
-                    return draft.assemble(views)
+                while (event := window.outstanding()) is not None:
+                    event.wait()
+                if (batch := self._deliver(draft, asked)) is not _NO_BATCH:
+                    return batch
             raise StopIteration
         except BaseException:
             self.close(GRACE)

@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from aiotensor._native.window import Window
 from aiotensor.data.convert import Convert, as_conversions
 from aiotensor.data.epoch import AsyncBatches, Batches, Epoch, Position
 from aiotensor.data.order import Order, Uneven, as_key
 from aiotensor.data.sources import Settings, open_source
-from aiotensor.data.window import Window
 from aiotensor.errors import ClosedError
 from aiotensor.runtime import Runtime
 from aiotensor.shapes import as_integer

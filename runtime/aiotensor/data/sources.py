@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from aiotensor._native.engine import Engine
+from aiotensor._native.window import Draft, Window
 from aiotensor.data import streams
 from aiotensor.data.collate import Collator
-from aiotensor.data.columns import ColumnDraft, Columns, is_path
+from aiotensor.data.columns import Columns, is_path
 from aiotensor.data.convert import Conversions
 from aiotensor.data.fetch import Assembly, Fetcher, Haul
 from aiotensor.data.order import Keys, Order, Stretch
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.pipeline.source import InPlace
-from aiotensor.data.window import Window
 
 Item = TypeVar("Item")
 
@@ -123,13 +123,14 @@ class ColumnSource(IndexedSource):
         return self._ahead(self._jobs(self._batches(epoch, first)).map(draft))
 
     def _feed_natively(self, window: Window, epoch: int, first: int) -> Iterator[int]:
-        order, columns, ahead = self.settings.order, self._columns, self.settings.prefetch
+        order, columns = self.settings.order, self._columns
         gathers = columns.gathers(order.itinerary(columns.length, epoch))
         size, samples, last = order.batch_size, order.samples(columns.length), order.batches(columns.length)
+        ahead = min(self.settings.prefetch, last)
         for number in range(first, last + ahead):
             if number < last:
                 count = size if number < last - 1 else samples - number * size
-                window.put(ColumnDraft(number, columns, gathers, number * size, count))
+                window.put(Draft(number, gathers, number * size, count, columns.assemble))
             if number - ahead >= first:
                 yield number - ahead
 
