@@ -7,6 +7,7 @@ from aiotensor._native.export import Export
 from aiotensor._native.view import View
 
 def keep_gates(name: bytes, after: object) -> list[WaitEvent[object]]: ...
+
 @disjoint_base
 class Claim:
     def __new__(cls, view: View, on_device: bool, writes: bool, after: object) -> Self: ...

@@ -40,7 +40,7 @@ cdef extern from "kernels/normalize.h" namespace "kernels" nogil:
 cdef enum:
     BLOCK = 512  # elements staged at a time, where the loop does not take a type itself
     LONG_RUN = 256  # from this many elements, a call for each channel beats reading tables
-    PREFETCH_SPAN = 1024  # bytes at the start of each row
+    SHORT_ROW = 1024  # bytes
     PREFETCH_ROWS = 16  # the most rows, and the most bytes, asked for ahead of their use
     PREFETCH_BYTES = 4096
 
@@ -138,8 +138,9 @@ cdef void gather_rows(
     if copies and copy_scalars(target, rows, count, source_bytes):
         return
 
-    # The processor follows a row once it has begun, but cannot guess where the next one lies.
-    cdef size_t span = min(source_bytes, <size_t>PREFETCH_SPAN)
+    # The processor follows a row once it has begun, but cannot guess where the next one lies. So a short
+    # row is asked for whole, and of a long one only the start, which also finds its page.
+    cdef size_t span = source_bytes if source_bytes <= SHORT_ROW else 1
     cdef size_t ahead = min(PREFETCH_BYTES // span, <size_t>PREFETCH_ROWS)
     cdef size_t i
     for i in range(min(ahead, count)):

@@ -37,12 +37,12 @@ cdef inline uint64_t rotation(uint64_t line, uint64_t key) noexcept nogil:
     return ((value ^ (value >> 32)) * 0x94D049BB133111EBULL) >> 32
 
 
-cdef inline uint64_t row_shift(const Permutation* permutation, size_t turn, uint64_t row) noexcept nogil:
-    return rotation(row, permutation.keys[turn]) & ((<uint64_t>1 << permutation.column_bits) - 1)
+cdef inline uint64_t row_shift(const Permutation* permutation, size_t turn, uint64_t line) noexcept nogil:
+    return rotation(line, permutation.keys[turn]) & ((<uint64_t>1 << permutation.column_bits) - 1)
 
 
-cdef inline uint64_t column_shift(const Permutation* permutation, size_t turn, uint64_t column) noexcept nogil:
-    return (rotation(column, permutation.keys[turn + 1]) * permutation.rows) >> 32
+cdef inline uint64_t column_shift(const Permutation* permutation, size_t turn, uint64_t line) noexcept nogil:
+    return (rotation(line, permutation.keys[turn + 1]) * permutation.rows) >> 32
 
 
 cdef inline uint64_t wrapped(uint64_t row, uint64_t height) noexcept nogil:

@@ -139,7 +139,7 @@ class Columns:
         return Draft(number, gathers, 0, len(keys), partial(self.assemble, listed=listed))
 
     def assemble(self, views: list[View], listed: dict[Hashable, list[Any]] | None = None) -> Any:
-        values = {}
+        values: dict[Hashable, Any] = {}
         for field in self.numeric:
             values[field] = Tensor(views[len(values)])
         return self.batch(values | listed) if listed else values.get(None, values)
