@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow
 
 import aiotensor as at
-from harness import OURS, Row, Trial, main, race
+from harness import OURS, Row, Trial, main, race, set_aside
 
 NBYTES, PAGE, REPEATS = 64 << 20, 4096, 20
 
@@ -45,8 +45,7 @@ async def measure() -> list[Row]:
             "touching alone": touching(lambda: kept),
         }
         timings = await race({OURS: ours, "np.empty": touching(lambda: np.empty(NBYTES, np.uint8)), **floors})
-    shown = {name: timings.pop(name) for name in floors}
-    return [Row("allocate 64 MiB, touch each page, free", timings, 20, shown)]
+    return [Row("allocate 64 MiB, touch each page, free", timings, 20, set_aside(timings, *floors))]
 
 
 if __name__ == "__main__":

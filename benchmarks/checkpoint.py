@@ -14,11 +14,13 @@ import safetensors.numpy
 from huggingface_hub import hf_hub_download
 
 import aiotensor as at
-from harness import OURS, Heartbeat, Row, Trial, duration, main, race
+import floors
+from harness import OURS, Heartbeat, Row, Trial, duration, main, race, set_aside
 
 TARGET = 2
 MOST_DELAY = 0.010
 MOST_MEMORY = 1.1  # times the file's size
+FLOOR = "one pread on every core, into fresh memory"
 
 # A process of its own, since the kernel keeps one high-water mark for each.
 MEMORY_PROBE = """
@@ -87,11 +89,19 @@ async def measure() -> list[Row]:
 
         return {name: trial}
 
+    def floor() -> float:
+        wake_pages(2 * size)
+        target = floors.fresh(size)
+        seconds = floors.read(path, target)
+        assert np.array_equal(target, np.memmap(path, mode="r"))
+        return seconds
+
     timings = await race(
         {
             OURS: ours,
             **peer("safetensors.numpy.load_file", safetensors.numpy.load_file),
             **peer("safetensors.torch.load_file + clone", torch_and_clone),
+            FLOOR: floor,
         }
     )
     worst = {name: max(rounds[1:]) for name, rounds in delays.items()}  # the first round warms up
@@ -103,7 +113,8 @@ async def measure() -> list[Row]:
         f"(target {duration(MOST_DELAY)}{verdict(worst.pop(OURS) <= MOST_DELAY)})",
         *(f"worst loop delay with {name}: {duration(delay)}" for name, delay in worst.items()),
     ]
-    return [Row(f"load GPT-2 ({size / 1e6:.0f} MB)", timings, TARGET, note="\n    ".join(notes))]
+    work = f"load GPT-2 ({size / 1e6:.0f} MB)"
+    return [Row(work, timings, TARGET, set_aside(timings, FLOOR), "\n    ".join(notes))]
 
 
 if __name__ == "__main__":

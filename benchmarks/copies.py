@@ -1,7 +1,6 @@
 """Awaited copies, from 4 KiB to 256 MiB, against a thread pool, TensorStore and NumPy."""
 
 import asyncio
-import mmap
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
@@ -9,17 +8,17 @@ import numpy as np
 import tensorstore
 
 import aiotensor as at
-from harness import OURS, Row, Trial, main, race
+import floors
+from harness import OURS, Row, Trial, main, race, set_aside
 
 KIB, MIB = 1 << 10, 1 << 20
 EXECUTOR = "run_in_executor"
+BLOCKING = "np.copyto, blocking the loop"
 
 
 def aligned(nbytes: int, value: int) -> np.ndarray:
     """Page-aligned, on huge pages and touched: NumPy's best case."""
-    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    array = np.frombuffer(memory, np.uint8)
+    array = floors.fresh(nbytes)
     array[:] = value
     return array
 
@@ -76,11 +75,10 @@ async def one_at_a_time(rt: at.Runtime, pool: ThreadPoolExecutor, nbytes: int, t
             OURS: ours,
             EXECUTOR: peer(lambda: loop.run_in_executor(pool, np.copyto, to, source)),
             "TensorStore": peer(lambda: store.write(source, can_reference_source_data_indefinitely=True)),
-            "floor": floor,
+            BLOCKING: floor,
         }
     )
-    floors = {"np.copyto, blocking the loop": timings.pop("floor")}
-    return Row(f"await a {nbytes // KIB} KiB copy", timings, target, floors)
+    return Row(f"await a {nbytes // KIB} KiB copy", timings, target, set_aside(timings, BLOCKING))
 
 
 async def gated(rt: at.Runtime, pool: ThreadPoolExecutor) -> Row:
@@ -108,7 +106,16 @@ async def gated(rt: at.Runtime, pool: ThreadPoolExecutor) -> Row:
         check_and_clear(to)
         return seconds
 
-    return Row("1,000 gated 4 KiB copies, then gather", await race({OURS: ours, EXECUTOR: executor}, 21), 6)
+    def floor() -> float:
+        started = perf_counter()
+        for target, row in pairs:
+            np.copyto(target, row)
+        seconds = perf_counter() - started
+        check_and_clear(to)
+        return seconds
+
+    timings = await race({OURS: ours, EXECUTOR: executor, BLOCKING: floor}, 21)
+    return Row("1,000 gated 4 KiB copies, then gather", timings, 6, set_aside(timings, BLOCKING))
 
 
 async def large(rt: at.Runtime, pool: ThreadPoolExecutor) -> list[Row]:
@@ -132,6 +139,11 @@ async def large(rt: at.Runtime, pool: ThreadPoolExecutor) -> list[Row]:
         check_and_clear(to[0])
         return seconds
 
+    def floor() -> float:
+        seconds = floors.copy(to[0], source[0])
+        check_and_clear(to[0])
+        return seconds
+
     async def ours_behind() -> float:
         ahead = [target.copy_from(row) for target, row in zip(ours_to, ours_from, strict=True)]
         started = perf_counter()
@@ -150,8 +162,9 @@ async def large(rt: at.Runtime, pool: ThreadPoolExecutor) -> list[Row]:
         check_and_clear(small_to)
         return seconds
 
+    timings = await race({OURS: ours, "np.copyto": numpy, floors.BARE_C: floor})
     return [
-        Row("await a 256 MiB copy", await race({OURS: ours, "np.copyto": numpy}), 1.3),
+        Row("await a 256 MiB copy", timings, 1.3, set_aside(timings, floors.BARE_C)),
         Row(
             "a 4 KiB copy behind 1 GiB of unrelated copies",
             await race({OURS: ours_behind, EXECUTOR: executor_behind}),

@@ -81,6 +81,11 @@ async def race(trials: Mapping[str, Trial], rounds: int = 9) -> dict[str, Timing
     return {name: Timing(seconds[1:]) for name, seconds in samples.items()}
 
 
+def set_aside(timings: dict[str, Timing], *floors: str) -> dict[str, Timing]:
+    """Take the floors out of a race's timings, so that they do not count as peers."""
+    return {name: timings.pop(name) for name in floors}
+
+
 class Heartbeat:
     """While it is entered, a task asks to be woken every millisecond and notes how late it was."""
 

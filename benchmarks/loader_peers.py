@@ -19,7 +19,7 @@ from spdl.pipeline import PipelineBuilder
 from torch.utils import data
 
 import aiotensor as at
-from harness import OURS, Row, Trial, main, race
+from harness import OURS, Row, Trial, main, race, set_aside
 
 ROWS, SHAPE, BATCH = 20_480, (3, 32, 32), 256
 MEAN, STD = np.array([0.49, 0.48, 0.45]), np.array([0.25, 0.24, 0.26])
@@ -194,7 +194,7 @@ async def per_item(rt: at.Runtime, images: Images, dataset: data.Dataset, what: 
         plain = f"{OURS}, plain for"
         trials = {OURS: async_trial(images, loader), plain: plain_trial(images, lambda: loader)}
         timings = await race(trials | torch_trials(images, dataset), 5)
-    floors = {plain: timings.pop(plain)}
+    floors = set_aside(timings, plain)
     return Row(f"An epoch from the same per-item Dataset, {what}", timings, target=1, floors=floors)
 
 
@@ -218,7 +218,7 @@ async def growth(small: Mapping[str, Path], large: Mapping[str, Path]) -> Row:
         timings = await race({OURS: lambda: start(rt, small), larger: lambda: start(rt, large)}, 21)
     peaks = [f"{await peak(paths) / 2**20:.2f} MiB" for paths in (small, large)]
     note = f"pooled memory at its peak: {peaks[0]}, and {peaks[1]} at ten times the rows"
-    floors = {larger: timings.pop(larger)}
+    floors = set_aside(timings, larger)
     return Row(f"From opening {ROWS} rows to the first batch", timings, floors=floors, note=note)
 
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 import aiotensor as at
-from harness import OURS, Heartbeat, Row, Timing, Trial, main, race
+import floors
+from harness import OURS, Heartbeat, Row, Timing, Trial, main, race, set_aside
 
 BATCH, PREFETCH = 256, 4
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
@@ -134,14 +135,15 @@ async def measure_work(rt: at.Runtime, pool: ThreadPoolExecutor, work: Work) -> 
         OURS: epoch(lambda: loader, lambda batch: len(batch["x"])),
         THREADED: epoch(lambda: numpy.on_threads(pool), len),
         "NumPy, on the loop": epoch(numpy.on_the_loop, len),
+        floors.BARE_C: floors.gathering(numpy.rows, numpy.normalises, BATCH),
     }
-    timings = await race(trials)
+    timings = await race(trials, 15)
     rate = f"{len(data) / timings[OURS].median:,.0f} samples/s"
     lateness: dict[str, Timing] = await race(
         {name: beside_heartbeat(trials[name]) for name in (OURS, THREADED)}, 5
     )
     return [
-        Row(f"loader, {work.name}", timings, work.target, note=rate),
+        Row(f"loader, {work.name}", timings, work.target, set_aside(timings, floors.BARE_C), rate),
         Row(f"p99 lateness of a 1 ms heartbeat, {work.name}", lateness, 1),
     ]
 

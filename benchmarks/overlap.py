@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import aiotensor as at
-from harness import OURS, Row, Trial, duration, main, race
+from harness import OURS, Row, Trial, duration, main, race, set_aside
 
 BATCH, STEPS = 256, 60
 
@@ -79,17 +79,17 @@ async def training() -> Row:
     async with at.Runtime("cpu") as rt:
         convert = {"x": at.Convert("float32", 2 / 255, mean=1)}
         ours = at.DataLoader(rt, {"x": images, "y": labels}, BATCH, shuffle=True, convert=convert)
+        alone = "the steps alone, on one batch"
         ready = (torch.randn(BATCH, 3, 32, 32), torch.from_numpy(labels[:BATCH]))
         timings = await race(
             {
                 OURS: lambda: train((torch.from_dlpack(b["x"]), torch.from_dlpack(b["y"])) for b in ours),
                 "PyTorch, batched, 0 workers": torch_loader(0),
                 "PyTorch, batched, 2 workers": torch_loader(2),
-                "floor": lambda: train([ready] * STEPS),
+                alone: lambda: train([ready] * STEPS),
             }
         )
-    floors = {"the steps alone, on one batch": timings.pop("floor")}
-    return Row("an epoch of two-thread torch training steps", timings, 1, floors)
+    return Row("an epoch of two-thread torch training steps", timings, 1, set_aside(timings, alone))
 
 
 async def idle() -> Row:
