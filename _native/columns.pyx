@@ -20,7 +20,7 @@ from aiotensor._native.mapping cimport (
     unreadable,
 )
 from aiotensor._native.plan cimport Plan
-from aiotensor._native.recipes cimport Procedure
+from aiotensor._native.recipes cimport Procedure, is_memmap
 from aiotensor._native.steps cimport CUSTOM, Recipe
 from aiotensor._native.view cimport View, allocate
 
@@ -42,6 +42,7 @@ cdef cppclass Table:
     vector[uint64_t] ends  # the row after each shard's last
     const RowFormat* format
     bint has_files
+    bint has_memmaps  # the user's own, which are not guarded
     bint is_plain  # one shard, with contiguous rows that need no asking for
 
 
@@ -83,6 +84,7 @@ cdef class Column:
         if type(owner) is MappedFile:
             shard.file = (<MappedFile>owner).mapping
             self.table.has_files = True
+        self.table.has_memmaps |= is_memmap(array)
         if not self.table.ends.empty():
             end += self.table.ends.back()
         self.table.ends.push_back(end)
@@ -305,7 +307,7 @@ cdef class ColumnGather(Procedure):
         self.gathering.target_size = element_size(format.target_type)
         self.gathering.weight = max(self.gathering.target_size, element_size(format.source_type))
         self.gathering.weight += ROW_WEIGHT // max(format.length, <size_t>1)
-        self.gathering.reads_files = column.table.has_files
+        self.gathering.reads_files = column.table.has_files or column.table.has_memmaps
         self.gathering.run = run_gathering
         self.gathering.table = &column.table
         self.gathering.route = &itinerary.route

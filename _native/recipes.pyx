@@ -1,17 +1,22 @@
 """The recipes behind fills, conversions, and copies from arrays of any layout."""
 
+import numpy as np
+
 from libc.string cimport memcmp, memcpy
 from libcpp.atomic cimport atomic
 
 from aiotensor._native.failure cimport Failure
 from aiotensor._native.kernels.convert cimport BOOL, COMPLEX128, FLOAT16, convert, element_size, element_type
 from aiotensor._native.kernels.strided cimport pack, read_layout
-from aiotensor._native.steps cimport CUSTOM, FILL
+from aiotensor._native.steps cimport COPY, CUSTOM, FILL
 
 cdef enum:
     CONVERSION_WEIGHT = 8  # between the vectorised pairs and the scalar ones
     PACKING_WEIGHT = 16
     COMPARED = 256  # elements at a time
+
+cdef type ndarray = np.ndarray
+cdef type memmap = np.memmap
 
 
 cdef cppclass Conversion(Recipe):
@@ -121,4 +126,19 @@ cdef Procedure packing(target_dtype, array):
     packer.array = array
     packer.state.weight = PACKING_WEIGHT
     packer.state.run = run_packing
+    packer.state.reads_files = is_memmap(array)
     return packer
+
+
+cdef Procedure copying_from_disk():
+    cdef Builtin copy = Builtin.__new__(Builtin)
+    copy.state.kind = COPY
+    copy.state.target_size = copy.state.source_size = copy.state.weight = 1
+    copy.state.reads_files = True
+    return copy
+
+
+cdef bint is_memmap(array) except -1:
+    while type(array) is ndarray:
+        array = array.base
+    return array is not None and isinstance(array, memmap)

@@ -180,3 +180,22 @@ def test_closing_under_busy_threads_ends_each_with_closed_error(rt):
         rt.close()
         for result in results:
             result.result()
+
+
+READS = {
+    "copy": lambda rt, rows: rt.tensor(rows),
+    "conversion": lambda rt, rows: rt.tensor(rows, "float32"),
+    "slice of a plain view": lambda rt, rows: rt.tensor(np.asarray(rows)[:4]),
+    "rows": lambda rt, rows: rt.empty(rows.shape, rows.dtype).copy_from(rows, source_index=range(4)).wait(),
+    "loader": lambda rt, rows: next(iter(at.DataLoader(rt, rows, 4))),
+}
+
+
+@needs_proc
+@pytest.mark.parametrize("read", READS)
+def test_a_memmap_is_never_read_inside_a_call(rt, tmp_path, read):
+    before, values = our_threads(), np.arange(12).reshape(4, 3)
+    np.save(tmp_path / "rows.npy", values)
+    tensor = READS[read](rt, np.load(tmp_path / "rows.npy", mmap_mode="r")).wait()
+    assert "at-file" in [name for thread, name in our_threads().items() if thread not in before]
+    assert np.array_equal(tensor.numpy().wait(), values)
