@@ -1,5 +1,6 @@
 """How long each call keeps the loop, at 1 MiB and at 1 GiB, and how late a heartbeat is meanwhile."""
 
+import asyncio
 import inspect
 import statistics
 import tempfile
@@ -11,9 +12,17 @@ from typing import Any
 import numpy as np
 
 import aiotensor as at
+import floors
 from harness import Heartbeat, Row, duration, main
 
 ROUNDS = 5
+CONTROL = "for comparison, NumPy filling fresh memory on threads"
+
+
+def touch_fresh_memory(nbytes: int) -> None:
+    """No aiotensor code runs here, so this shows what the kernel, and a hypervisor, add by themselves."""
+    memory = floors.fresh(nbytes)
+    floors.on_every_core(lambda core: memory[floors.share(nbytes, core)].fill(1))
 
 
 async def one_round(rt: at.Runtime, array: np.ndarray, file: Path, figures: dict[str, list[Any]]) -> None:
@@ -40,6 +49,7 @@ async def one_round(rt: at.Runtime, array: np.ndarray, file: Path, figures: dict
     copies.append(await timed("load", lambda: at.load(rt, file)))
     copies.clear()
     await rt.trim()
+    await timed(CONTROL, lambda: asyncio.to_thread(touch_fresh_memory, array.nbytes))
     assert rt.stats().host.reserved == rt.stats().device.reserved == 0
 
 
