@@ -20,7 +20,7 @@ from aiotensor._native.mapping cimport (
     unreadable,
 )
 from aiotensor._native.plan cimport Plan
-from aiotensor._native.recipes cimport Procedure, is_memmap
+from aiotensor._native.recipes cimport PACKING_WEIGHT, Procedure, is_memmap
 from aiotensor._native.steps cimport CUSTOM, Recipe
 from aiotensor._native.view cimport View, allocate
 
@@ -43,6 +43,7 @@ cdef cppclass Table:
     const RowFormat* format
     bint has_files
     bint has_memmaps  # the user's own, which are not guarded
+    bint has_layouts
     bint is_plain  # one shard, with contiguous rows that need no asking for
 
 
@@ -90,6 +91,7 @@ cdef class Column:
         self.table.ends.push_back(end)
         self.table.shards.push_back(shard)
         if not (contiguous and array.dtype.isnative):
+            self.table.has_layouts = True
             self.table.shards.back().layout = new Layout()
             read_layout(self.table.shards.back().layout, array)
         return 0
@@ -306,6 +308,8 @@ cdef class ColumnGather(Procedure):
         self.gathering.kind = CUSTOM
         self.gathering.target_size = element_size(format.target_type)
         self.gathering.weight = max(self.gathering.target_size, element_size(format.source_type))
+        if column.table.has_layouts:
+            self.gathering.weight = PACKING_WEIGHT
         self.gathering.weight += ROW_WEIGHT // max(format.length, <size_t>1)
         self.gathering.reads_files = column.table.has_files or column.table.has_memmaps
         self.gathering.run = run_gathering

@@ -2,6 +2,9 @@ from aiotensor._native.kernels.convert cimport ElementType
 from aiotensor._native.kernels.strided cimport Layout
 from aiotensor._native.steps cimport Recipe
 
+cdef enum:
+    PACKING_WEIGHT = 16
+
 
 cdef class Procedure:
     # Owns a recipe, and whatever that reads. A job borrows it until it has ended.

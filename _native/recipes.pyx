@@ -12,7 +12,6 @@ from aiotensor._native.steps cimport COPY, CUSTOM, FILL
 
 cdef enum:
     CONVERSION_WEIGHT = 8  # between the vectorised pairs and the scalar ones
-    PACKING_WEIGHT = 16
     COMPARED = 256  # elements at a time
 
 cdef type ndarray = np.ndarray
