@@ -11,7 +11,7 @@ from aiotensor._native.debugging cimport note_origin, watch_loop
 from aiotensor._native.failure cimport CLOSED, new_failure
 from aiotensor._native.graph cimport advance_and_unlock, release, resolve
 from aiotensor._native.holders cimport check_wait
-from aiotensor._native.releases cimport drain_releases, drop_failure
+from aiotensor._native.releases cimport drain_releases, drop_failure, releases_are_due
 from aiotensor._native.threads cimport bystanders, generation, lock, now, sleep, stopping, unlock
 from aiotensor._native.waits cimport explain
 from aiotensor._native.waker cimport waker_of
@@ -70,13 +70,12 @@ cdef class WaitEvent(Waiter):
         cdef double deadline = float("inf") if timeout is None else now() + timeout
         if not self.has_ended():
             check_can_end(self, True)
-        while not self.has_ended():
+        while not has_ended_by_now(self):
             if not now() < deadline:
                 raise TimeoutError(f"{self.node.name.decode()}: still pending after {timeout} s")
-            drain_releases()  # the work may wait for memory that only this gives back
             with nogil:
                 lock()
-                if not self.node.ended.load():
+                if not (self.node.ended.load() or releases_are_due()):
                     self.node.sleepers += 1
                     sleep(bystanders(), min(max(deadline - now(), 0.0), SIGNAL_SECONDS))
                     self.node.sleepers -= 1
@@ -96,9 +95,7 @@ cdef class WaitEvent(Waiter):
         return self.outcome() if self.has_ended() else self.result()
 
     def done(self):
-        if not self.has_ended():
-            drain_releases()  # for those who poll
-        return self.is_cancelled or self.has_ended()
+        return self.is_cancelled or has_ended_by_now(self)
 
     def cancelled(self):
         return self.is_cancelled
@@ -196,6 +193,12 @@ cdef class WaitEvent(Waiter):
         else:
             state = "finished" if self.node.failure == NULL else "failed"
         return f"<WaitEvent {self.node.name.decode()} {state}>"
+
+
+cdef bint has_ended_by_now(WaitEvent event) except -1:
+    if not event.has_ended():
+        drain_releases()  # the work may wait for memory that only this gives back
+    return event.has_ended()
 
 
 cdef list take_callbacks(WaitEvent event):

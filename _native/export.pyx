@@ -11,6 +11,7 @@ from aiotensor._native.threads cimport lock
 
 cdef Buffer* hold_exported(Buffer* buffer) noexcept nogil:
     buffer.exports += 1
+    buffer.memory.exports += 1
     buffer.was_exported = True
     return retain_buffer(buffer)
 
@@ -18,6 +19,7 @@ cdef Buffer* hold_exported(Buffer* buffer) noexcept nogil:
 cdef void drop_exported(Buffer* buffer) noexcept nogil:
     lock()
     buffer.exports -= 1
+    buffer.memory.exports -= 1
     release_buffer(buffer)
     advance_and_unlock()
 

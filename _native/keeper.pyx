@@ -231,7 +231,9 @@ cdef double expire(Memory* memory) noexcept nogil:
             continue
         grant = dereference(account.waiting.begin()).second
         left = RETRY_SECONDS
-        if memory.timeout >= 0 and (grant.starved or not fits(account, grant.needs.nbytes[side])):
+        if memory.timeout >= 0 and not memory.unreleased and (
+            grant.starved or not fits(account, grant.needs.nbytes[side])
+        ):
             left = max(grant.since, account.last_return) + memory.timeout - now()
             if left <= 0:
                 resolve(grant, timed_out(grant, side))

@@ -70,7 +70,8 @@ cdef cppclass Memory:
     deque[GrantPointer] growing  # within the limits, and waiting for a slab
     vector[Buffer*] quarantine  # waiting for a fence
     size_t unfenced
-    size_t unreleased  # borrowed objects that Python has yet to drop, and that may hold some of this memory
+    size_t exports
+    size_t unreleased  # borrowed objects that Python has yet to drop, and that may hold one of those
     vector[Node*] trims
     Condition keeper_bell
     double next_retry

@@ -20,7 +20,7 @@ from aiotensor._native.graph cimport (
 )
 from aiotensor._native.poison cimport poison, unpoison
 from aiotensor._native.pool cimport add_slab, give_block, shed_slabs, slab_size, take_block
-from aiotensor._native.releases cimport drop_failure, hasten_releases, release_later
+from aiotensor._native.releases cimport drop_failure, hasten_releases, release_later, releases_are_due
 from aiotensor._native.threads cimport generation, now
 
 ctypedef Memory* MemoryPointer
@@ -90,10 +90,14 @@ cdef void release_borrowed(PyObject* borrowed) noexcept nogil:
         return
     release_later(borrowed)
     for memory in waited_for[0]:
-        if memory.generation == generation():
-            memory.unreleased += 1
-            memory.references += 1
-            hasten_releases(after_release, memory)
+        expect_release(memory)
+
+
+cdef void expect_release(Memory* memory) noexcept nogil:
+    if memory.exports and memory.generation == generation():
+        memory.unreleased += 1
+        memory.references += 1
+        hasten_releases(after_release, memory)
 
 
 cdef void after_release(void* context) noexcept nogil:
@@ -235,7 +239,8 @@ cdef void enqueue(Grant* grant) noexcept nogil:
         resolve(grant, share_failure(memory.agenda.refusal))
         return
     grant.held = True
-    waited_for.insert(memory)
+    if waited_for.insert(memory).second and releases_are_due():
+        expect_release(memory)
     for side in range(2):
         if grant.needs.nbytes[side]:
             account = &memory.accounts[side]

@@ -6,6 +6,7 @@ from aiotensor._native.threads cimport Routine
 
 cdef void release_later(PyObject* borrowed) noexcept nogil
 cdef void drop_failure(Failure* failure) noexcept nogil
+cdef bint releases_are_due() noexcept nogil
 # Wakes the Python threads that wait. `then` runs under the lock once one of them has drained the queue.
 cdef void hasten_releases(Routine then, void* argument) noexcept nogil
 # With the GIL and without the lock.

@@ -43,24 +43,29 @@ cdef void hasten_releases(Routine then, void* argument) noexcept nogil:
     bystanders().notify_all()
 
 
+cdef bint releases_are_due() noexcept nogil:
+    return releases.waiting.load()
+
+
 cdef int drain_releases() except -1:
-    if not releases.waiting.load():
+    if not releases_are_due():
         return 0
-    cdef vector[PyObject*] objects
+    cdef PyObject* borrowed
     cdef vector[Failure*] failures
     cdef vector[Chore] sequels
     lock()
+    while not releases.objects.empty():  # one by one: if a finaliser blocks, another drain does the rest
+        borrowed = releases.objects.back()
+        releases.objects.pop_back()
+        unlock()
+        Py_XDECREF(borrowed)
+        lock()
     releases.waiting.store(False)
-    objects.swap(releases.objects)
     failures.swap(releases.failures)
     sequels.swap(releases.sequels)
-    unlock()
-    for borrowed in objects:
-        Py_XDECREF(borrowed)
     for sequel in sequels:
-        lock()
         sequel.routine(sequel.argument)
-        unlock()
+    unlock()
     for failure in failures:
         if not failure.seen:
             logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure))

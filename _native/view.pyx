@@ -98,7 +98,10 @@ cdef class View:
 
     @property
     def freed(self):
-        return is_freed(self.storage)
+        lock()
+        cdef bint freed = is_freed(self.storage)
+        advance_and_unlock()
+        return freed
 
     @property
     def leased(self):
@@ -149,15 +152,14 @@ cdef class View:
 
     def status(self):
         cdef Call call
-        enter(self, &call, "sync_status")
+        poll(self, &call, "sync_status")
         cdef int status = status_of(self.storage, self.range)
         advance_and_unlock()
         return status
 
     def is_ready(self):
         cdef Call call
-        drain_releases()  # for those who poll
-        enter(self, &call, "ready")
+        poll(self, &call, "ready")
         cdef bint ready = is_settled(self.storage, self.range)
         advance_and_unlock()
         return ready
@@ -248,10 +250,16 @@ cdef int enter(View view, Call* call, const char* name) except -1:
     return 0
 
 
+cdef int poll(View view, Call* call, const char* name) except -1:
+    """`enter`, for a caller who may ask again and again about work that waits for a release."""
+    drain_releases()
+    return enter(view, call, name)
+
+
 cdef object try_export(View view, const char* name, Side side, Obstacle* obstacle):
     cdef Call call
     cdef Buffer* buffer = NULL
-    enter(view, &call, name)
+    poll(view, &call, name)
     obstacle[0] = obstacle_to(view.storage, view.range, side)
     if obstacle[0] == NONE:
         buffer = hold_exported(view.storage.buffers[<int>side])

@@ -14,7 +14,7 @@ from aiotensor._native.lanes cimport lend_a_hand
 from aiotensor._native.threads cimport lock
 
 from aiotensor._native.columns import submit_batch
-from aiotensor.errors import OutOfMemoryError
+from aiotensor.errors import ClosedError, OutOfMemoryError
 
 
 @cython.final
@@ -153,14 +153,17 @@ cdef class Window:
         """An event that the taken draft has yet to wait for, or None."""
         if self.taken is None:
             return None
-        for view in self.taken.views or ():
-            if self.closed or view.is_ready():
-                continue
-            lock()
-            lend_a_hand(&self.engine.scheduler.lanes)
-            advance_and_unlock()
-            if not (self.closed or view.is_ready()):
-                return view.wait_event(None)
+        try:
+            for view in self.taken.views or ():
+                if not view.is_ready():
+                    lock()
+                    lend_a_hand(&self.engine.scheduler.lanes)
+                    advance_and_unlock()
+                    if not view.is_ready():
+                        return view.wait_event(None)
+        except ClosedError:
+            if not self.closed:  # or else another thread has just closed the window, which frees the views
+                raise
         return None
 
     def hand_over(self):

@@ -268,6 +268,27 @@ async def test_closing_the_loader_ends_a_plain_epoch_that_is_kept(rt):
     assert loader.epoch == 0
 
 
+def test_a_finaliser_may_close_the_loader_while_the_consumer_looks_at_its_batch(rt):
+    class Closes(bytearray):
+        def __del__(self):
+            batches.close()
+
+    def fail_first(index):
+        if index == 0:
+            raise KeyError
+
+    def end_the_copy(error):
+        # Between taking the batch and looking at it, and with no call that would drop the source.
+        gate.set_result(None)
+        while not copied.any():
+            pass
+
+    gate, copied = rt.event(), np.zeros(ROW, np.uint8)
+    rt.tensor(np.frombuffer(Closes(b"\1" * ROW), np.uint8), after=gate).numpy(copied)
+    batches = iter(at.DataLoader(rt, Rows(2, fail_first), 2, on_error=end_the_copy))
+    assert list(batches) == []
+
+
 async def test_closing_the_runtime_fails_the_epoch(rt):
     with pytest.raises(at.ClosedError):
         async for _ in at.DataLoader(rt, Rows(), 2):

@@ -1,6 +1,7 @@
 """Rule 7: at the limit allocation waits, in call order, and a program that fits serially never deadlocks."""
 
 import asyncio
+import contextlib
 import dataclasses
 import random
 import time
@@ -204,10 +205,18 @@ def poll(is_done):
         assert time.monotonic() < deadline
 
 
+def succeeds(call, argument):
+    with contextlib.suppress(TimeoutError, at.NotReadyError):
+        return call(argument) is not None
+
+
 WAYS_TO_WAIT = {
-    "await": lambda event: at.run(asyncio.wait_for(event, 10)),
-    "wait": lambda event: event.wait(10),
-    "done": lambda event: poll(event.done),
+    "await": lambda tensor, event: at.run(asyncio.wait_for(event, 10)),
+    "wait": lambda tensor, event: event.wait(10),
+    "wait(0)": lambda tensor, event: poll(lambda: succeeds(event.wait, 0)),
+    "done": lambda tensor, event: poll(event.done),
+    "ready": lambda tensor, event: poll(lambda: tensor.ready),
+    "export": lambda tensor, event: poll(lambda: succeeds(np.asarray, tensor)),
 }
 
 
@@ -224,7 +233,7 @@ def test_an_export_that_was_only_borrowed_comes_back_to_a_waiter(
     filled = waiter.fill(7)
     assert pool(rt).waiting == 1
     gate.set_result(None)
-    WAYS_TO_WAIT[way](filled)
+    WAYS_TO_WAIT[way](waiter, filled)
     assert (waiter.numpy().wait(10) == 7).all()
 
 
@@ -237,3 +246,31 @@ async def test_nobody_passes_a_waiter_whose_memory_is_only_borrowed(limited):
     gate.set_result(None)
     await asyncio.wait_for(rt.synchronize(), 10)
     assert (await small.numpy() == 7).all()
+
+
+def test_a_request_passes_a_stuck_one_while_python_makes_no_call(limited):
+    rt = limited(4 * UNIT)
+    gate, holder, out = rt.event(), units(rt, 2).wait(), np.zeros(UNIT, np.uint8)
+    holder.fill(1, after=gate)
+    _stuck = units(rt, 3)
+    units(rt, 1, 7).numpy(out)
+    gate.set_result(None)
+    poll(lambda: out[-1] == 7)
+    holder.free()
+
+
+def test_the_finaliser_of_a_borrowed_object_may_wait_for_a_request_that_passes(limited):
+    class Finalised(bytearray):
+        def __del__(self):
+            passed.append(small.wait(10))
+
+    rt = limited(4 * UNIT)
+    gate, holder, passed = rt.event(), units(rt, 2).wait(), []
+    export = np.asarray(holder)
+    holder.copy_from(np.frombuffer(Finalised(2 * UNIT), np.uint8), after=gate)
+    _stuck, small = units(rt, 3), units(rt, 1)
+    gate.set_result(None)
+    poll(lambda: rt.stats() and passed)
+    assert passed == [small] and not export.any()
+    holder.free()
+    passed.clear()

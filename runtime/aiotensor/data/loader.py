@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -108,7 +109,7 @@ class DataLoader:
         self._sampler_is_spent = isinstance(sampler, Iterator)
         last = self._position
         position = Position(last.epoch, last.batch if last.restored else 0, last.restored)
-        window = Window(settings.engine, settings.prefetch, position.batch)
+        window = Window(settings.engine, min(settings.prefetch, sys.maxsize), position.batch)
         feed = self._source.feed(window, position.epoch, position.batch)
         self._position = position
         epoch = Epoch(window, feed, position, self._on_error)
