@@ -265,7 +265,9 @@ cdef void destroy(Device* device) noexcept nogil:
 def describe_devices():
     """The model and the bytes of memory of each card."""
     global cu
-    cu = start_driver()
+    cdef Api* started = start_driver()
+    if cu == NULL:  # from then on, workers read it
+        cu = started
     cdef int index, number, count
     cdef char model[256]
     cdef size_t capacity

@@ -256,7 +256,9 @@ def shared_handles(size_t index):
 
 def open_device(size_t index):
     global cl
-    cl = start_driver()
+    cdef Api* started = start_driver()
+    if cl == NULL:  # from then on, workers read it
+        cl = started
     cdef Hardware* hardware = open_hardware(index)
     cdef int error = 0
     cdef CommandQueue chores = cl.CreateCommandQueue(hardware.context, hardware.id, 0, &error)
