@@ -81,6 +81,7 @@ class Server:
         for count in 1, 2:
             tasks += await self.send([count])
             await until(lambda count=count: self.batcher.pipeline.stats().stages[1].items == count)
+            await until(lambda: self.model.batches)  # or the second could overtake the first
         return tasks
 
 

@@ -172,8 +172,10 @@ kept = [rt.zeros(8).wait().__dlpack__(), np.from_dlpack(rt.zeros(8).wait())]
 for tensor in rt.zeros(8).wait(), rt.wrap(np.zeros(8)):
     for kind in Legacy, Versioned:
         managed = consume(tensor, kind)
-        # The C library calls these after the interpreter has been finalised.
-        assert ctypes.CDLL(None)["__cxa_atexit"](managed.deleter, ctypes.byref(managed), None) == 0
+        # The C library calls these after the interpreter has been finalised. Without an owner,
+        # ThreadSanitizer would call them with no argument.
+        argument = owner = ctypes.byref(managed)
+        assert ctypes.CDLL(None)["__cxa_atexit"](managed.deleter, argument, owner) == 0
 sys.exit(7)
 """
 

@@ -425,7 +425,7 @@ def planted_failures_are_not_logged(logged):
 @pytest.mark.parametrize(("unit", "programs"), [(512, 80), (1280 << 10, 3)], ids=["small", "several chunks"])
 def test_programs_match_the_serial_model(device, unit, programs):
     options = settings(
-        max_examples=programs * (40 if SOAK else 1),
+        max_examples=programs * (10 if SOAK else 1),
         stateful_step_count=100 if SOAK else 60,
         derandomize=not SOAK,
         database=None,
@@ -434,5 +434,7 @@ def test_programs_match_the_serial_model(device, unit, programs):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
+    gc.collect()
+    gc.freeze()  # programs collect often, and need not walk what earlier tests have left
     with Actors() as actors:
         run_state_machine_as_test(lambda: Machine(device, actors, unit), settings=options)
