@@ -9,6 +9,7 @@ import gc
 import importlib.util
 import logging
 import os
+import signal
 
 import pytest
 import uvloop
@@ -22,6 +23,11 @@ DEVICES = os.environ.get("AIOTENSOR_TEST_DEVICES", "cpu,emulated,stand-in,opencl
 # PyTorch's CPU build is not on offer for every Python.
 NEED_TORCH = ["example_distributed", "example_server", "exchange_libraries", "loader_sources"]
 collect_ignore = [] if importlib.util.find_spec("torch") else [f"test_{name}.py" for name in NEED_TORCH]
+
+
+def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and the processes that tests start would be too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_asyncio_loop_factories(config, item):
