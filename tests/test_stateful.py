@@ -66,6 +66,8 @@ class Machine(RuleBasedStateMachine):
         seed=SEEDS,
     )
     def open(self, room, workers, failures, drains, seed):
+        gc.collect()
+        gc.freeze()  # a program collects often, and need not walk what Hypothesis keeps of earlier ones
         self.program = Program(*self.options, room, workers, failures)
         self.drains = drains
         self.program.seed(seed)
@@ -434,7 +436,5 @@ def test_programs_match_the_serial_model(device, unit, programs):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    gc.collect()
-    gc.freeze()  # programs collect often, and need not walk what earlier tests have left
     with Actors() as actors:
         run_state_machine_as_test(lambda: Machine(device, actors, unit), settings=options)
