@@ -1,7 +1,8 @@
 """Rule 6: memory is reused only when nothing can touch it. And the pool wastes little."""
 
 import asyncio
-import os
+import subprocess
+import sys
 import weakref
 from pathlib import Path
 
@@ -170,17 +171,23 @@ async def test_blocks_are_aligned_to_64_bytes(rt):
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads resident memory from /proc")
-async def test_trim_gives_cached_memory_back_to_the_system(rt):
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def test_trim_gives_cached_memory_back_to_the_system(device):
+    # In a new process: a driver may take its memory from malloc, which keeps a block that fitted an old hole.
+    program = f"""
+import os, pathlib, aiotensor as at
 
-    t = await rt.full(48 * MIB, 1, "uint8")
-    await t.free()
-    assert reserved(rt) >= 48 * MIB
-    full = resident()
-    assert await rt.trim() is None
-    assert reserved(rt) == 0
-    assert resident() < full - 40 * MIB
+def resident():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+with at.Runtime({device!r}) as rt:
+    rt.full(48 << 20, 1, "uint8").free().wait()
+    cached, before = rt.stats().host.reserved, resident()
+    assert rt.trim().wait() is None
+    print(cached, rt.stats().host.reserved, before - resident())
+"""
+    figures = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=60)
+    cached, left, returned = map(int, figures.split())
+    assert cached >= 48 * MIB and left == 0 and returned > 40 * MIB
 
 
 async def test_trim_keeps_what_is_in_use_and_waits_for_no_gate(rt):
