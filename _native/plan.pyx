@@ -12,9 +12,9 @@ from aiotensor._native.graph cimport advance_and_unlock
 from aiotensor._native.holders cimport anyone_holds, check_access
 from aiotensor._native.memory cimport Buffer, pointer_to
 from aiotensor._native.moves cimport source_range, splits_an_element, submit_moves, target_range
-from aiotensor._native.recipes cimport converting, copying_from_disk, filling, is_memmap, packing
+from aiotensor._native.recipes cimport converting, filling, is_memmap, packing
 from aiotensor._native.scheduler cimport Call
-from aiotensor._native.steps cimport COPY, Recipe, plain_copy
+from aiotensor._native.steps cimport plain_copy
 from aiotensor._native.storage cimport Range, is_freed
 from aiotensor._native.threads cimport lock
 from aiotensor._native.view cimport allocate
@@ -163,16 +163,13 @@ cdef class Plan:
             extent = extent_of(source)
             if extent.contiguous and source.dtype == dtype:
                 read = self.borrow(source, extent.data)
-                if is_memmap(source):
-                    procedure = copying_from_disk()
             else:
                 procedure = packing(dtype, source)
-        cdef Recipe* recipe = plain_copy()
-        if procedure is not None:
+        if procedure is None:
+            self.moves.push_back(Move(plain_copy(is_memmap(source)), written, read, 0, source.nbytes))
+        else:
             self.borrowed.append(procedure)
-            recipe = procedure.recipe
-        cdef size_t units = source.nbytes if recipe.kind == COPY else source.size
-        self.moves.push_back(Move(recipe, written, read, 0, units))
+            self.moves.push_back(Move(procedure.recipe, written, read, 0, source.size))
         return 0
 
     cpdef copy_rows(

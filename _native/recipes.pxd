@@ -14,6 +14,5 @@ cdef class Procedure:
 cdef Procedure filling(bytes pattern)
 cdef Procedure converting(target_dtype, source_dtype)
 cdef Procedure packing(target_dtype, array)
-cdef Procedure copying_from_disk()
 # Whether reading it may wait for a disk, which no call must.
 cdef bint is_memmap(array) except -1

@@ -8,7 +8,7 @@ from libcpp.atomic cimport atomic
 from aiotensor._native.failure cimport Failure
 from aiotensor._native.kernels.convert cimport BOOL, COMPLEX128, FLOAT16, convert, element_size, element_type
 from aiotensor._native.kernels.strided cimport pack, read_layout
-from aiotensor._native.steps cimport COPY, CUSTOM, FILL
+from aiotensor._native.steps cimport CUSTOM, FILL
 
 cdef enum:
     CONVERSION_WEIGHT = 8  # between the vectorised pairs and the scalar ones
@@ -127,14 +127,6 @@ cdef Procedure packing(target_dtype, array):
     packer.state.run = run_packing
     packer.state.reads_files = is_memmap(array)
     return packer
-
-
-cdef Procedure copying_from_disk():
-    cdef Builtin copy = Builtin.__new__(Builtin)
-    copy.state.kind = COPY
-    copy.state.target_size = copy.state.source_size = copy.state.weight = 1
-    copy.state.reads_files = True
-    return copy
 
 
 cdef bint is_memmap(array) except -1:

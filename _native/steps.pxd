@@ -66,7 +66,7 @@ cdef struct Manner:
     bint overlapping  # then at most a PIECE is run at a time
 
 
-cdef Recipe* plain_copy() noexcept nogil
+cdef Recipe* plain_copy(bint reads_files=*) noexcept nogil
 
 # These need no lock. What `run_step` starts has happened once `flush` returns.
 cdef Failure* run_step(Workbench* bench, Step* step, size_t first, size_t count, Manner manner) noexcept nogil

@@ -6,13 +6,20 @@ from aiotensor._native.devices.device cimport HOST, Address
 from aiotensor._native.kernels.copy cimport copy_bytes, fill_bytes
 from aiotensor._native.memory cimport pointer_to
 
-cdef Recipe* copying = new Recipe()
-copying.kind = COPY
-copying.target_size = copying.source_size = copying.weight = 1
+cdef Recipe* copying = new_copy(False)
+cdef Recipe* copying_from_disk = new_copy(True)
 
 
-cdef Recipe* plain_copy() noexcept nogil:
-    return copying
+cdef Recipe* new_copy(bint reads_files) noexcept:
+    cdef Recipe* recipe = new Recipe()
+    recipe.kind = COPY
+    recipe.target_size = recipe.source_size = recipe.weight = 1
+    recipe.reads_files = reads_files
+    return recipe
+
+
+cdef Recipe* plain_copy(bint reads_files=False) noexcept nogil:
+    return copying_from_disk if reads_files else copying
 
 
 cdef inline char* host_pointer(Place place) noexcept nogil:
