@@ -28,7 +28,7 @@ def run(opencl, tmp_path_factory):
     real = next(word for word in Path("/proc/self/maps").read_text().split() if "/libOpenCL.so" in word)
     compile_c = [*COMPILER, "-shared", "-fPIC", "-x", "c"]
     # The real library has the same soname, so ours is linked against an empty one, which a link replaces.
-    subprocess.run([*compile_c, os.devnull, "-o", folder / "libreal.so"], check=True)
+    subprocess.run([*compile_c, "-", "-o", folder / "libreal.so"], input=b"", check=True)
     source, linked = Path(__file__).with_name("faulty_opencl.c"), ["-Wl,--no-as-needed", "-lreal", "-ldl"]
     subprocess.run([*compile_c, source, "-L", folder, *linked, "-o", folder / "libOpenCL.so.1"], check=True)
     (folder / "libreal.so").unlink()
