@@ -2,10 +2,12 @@
 
 A raised exception holds frames, frames hold tensors, and a tensor holds the failures of its ranges. The
 collector cannot see that last link, so native state keeps an exception that Python has seen, and so may
-raise, only weakly, beside a copy that has no frames.
+raise, only weakly, beside a copy that has no frames and no tensors.
 """
 
 import copy
+import gc
+import reprlib
 import traceback
 import weakref
 
@@ -15,6 +17,9 @@ from cpython.ref cimport Py_INCREF
 from aiotensor._native.failure cimport RAISED, describe, new_failure
 
 from aiotensor.errors import DependencyError
+
+cdef enum:
+    MOST_LOOKED_AT = 1000  # objects, for each argument or attribute
 
 
 class _Anchor:
@@ -27,24 +32,41 @@ class _Anchor:
         return _Anchor, (None,)
 
 
+cdef object harmless(value):
+    """`value`, or its repr if it may lead to one of our handles."""
+    found, seen = [value], {id(value)}
+    for item in found:
+        if isinstance(item, type):
+            continue
+        if len(found) > MOST_LOOKED_AT or str(type(item).__module__).startswith("aiotensor._native"):
+            return reprlib.repr(value)
+        for referent in gc.get_referents(item)[:MOST_LOOKED_AT]:
+            if id(referent) not in seen:
+                seen.add(id(referent))
+                found.append(referent)
+    return value
+
+
 cdef object duplicate(error):
     if isinstance(error, BaseExceptionGroup):
         return error.derive([without_frames(member) for member in error.exceptions])
     try:
         spare = copy.copy(error)
     except Exception:  # a constructor that does not take its own `args`
-        spare = type(error).__new__(type(error))
-    BaseException.__init__(spare, *error.args)  # or a constructor that words a message would do so twice
+        built_in = [kind for kind in type(error).__mro__ if kind.__module__ == "builtins"][0]
+        spare = built_in.__new__(type(error))
+    # Or a constructor that words a message would do so twice.
+    BaseException.__init__(spare, *[harmless(argument) for argument in error.args])
     return spare
 
 
 cdef object without_frames(error):
     spare = duplicate(error)
-    notes = list(getattr(error, "__notes__", ()))
+    notes = list(vars(error).get("__notes__", ()))
     if error.__traceback__ is not None:
         frames = traceback.StackSummary.extract(traceback.walk_tb(error.__traceback__))
         notes.append("First raised at:\n" + "".join(frames.format()).rstrip())
-    vars(spare).update(vars(error), __notes__=notes)
+    vars(spare).update({name: harmless(value) for name, value in vars(error).items()}, __notes__=notes)
     vars(spare).pop("_aiotensor_anchor", None)
     return spare
 

@@ -30,7 +30,7 @@ from aiotensor._native.memory cimport (
 )
 from aiotensor._native.poison cimport poison, unpoison
 from aiotensor._native.pool cimport add_slab, shed_slabs
-from aiotensor._native.releases cimport drop_failure
+from aiotensor._native.releases cimport drop_failure, note_stall
 from aiotensor._native.shortage cimport timed_out
 from aiotensor._native.threads cimport generation, lock, now, sleep, start_thread, stopping
 
@@ -221,7 +221,7 @@ cdef void retire(Memory* memory) noexcept nogil:
 
 cdef double expire(Memory* memory) noexcept nogil:
     """Fail a waiter whose time is up and return 0, or else say how long to sleep (negative: until woken)."""
-    cdef double left, nap = -1
+    cdef double left, since, nap = -1
     cdef Account* account
     cdef Grant* grant
     cdef int side
@@ -231,10 +231,11 @@ cdef double expire(Memory* memory) noexcept nogil:
             continue
         grant = dereference(account.waiting.begin()).second
         left = RETRY_SECONDS
-        if memory.timeout >= 0 and not memory.unreleased and (
-            grant.starved or not fits(account, grant.needs.nbytes[side])
-        ):
-            left = max(grant.since, account.last_return) + memory.timeout - now()
+        if not memory.unreleased and (grant.starved or not fits(account, grant.needs.nbytes[side])):
+            since = max(grant.since, account.last_return)
+            note_stall(since)
+            if memory.timeout >= 0:
+                left = since + memory.timeout - now()
             if left <= 0:
                 resolve(grant, timed_out(grant, side))
                 return 0

@@ -1,5 +1,6 @@
 """What native threads have finished with and only a Python thread may let go of."""
 
+import gc
 import logging
 
 from cpython.ref cimport Py_XDECREF
@@ -8,7 +9,10 @@ from libcpp.vector cimport vector
 
 from aiotensor._native.causes cimport first_error
 from aiotensor._native.completion cimport wake_every_loop
-from aiotensor._native.threads cimport Chore, bystanders, lock, unlock
+from aiotensor._native.threads cimport Chore, bystanders, lock, now, unlock
+
+cdef double PATIENCE = 1  # seconds of a stall before garbage is collected
+cdef double REST = 50  # after a collection, as a multiple of its duration
 
 
 cdef cppclass Releases:
@@ -16,6 +20,9 @@ cdef cppclass Releases:
     vector[Failure*] failures
     vector[Chore] sequels
     atomic[bint] waiting
+    bint collects
+    double last_collection
+    double next_collection
 
 
 cdef Releases* releases = new Releases()
@@ -39,8 +46,30 @@ cdef void drop_failure(Failure* failure) noexcept nogil:
 
 cdef void hasten_releases(Routine then, void* argument) noexcept nogil:
     releases.sequels.push_back(Chore(then, argument))
+    wake_python()
+
+
+cdef void wake_python() noexcept nogil:
     wake_every_loop()
     bystanders().notify_all()
+
+
+cdef void note_stall(double since) noexcept nogil:
+    if releases.last_collection < since + PATIENCE <= now() and releases.next_collection <= now():
+        releases.last_collection = now()
+        releases.collects = True
+        releases.waiting.store(True)
+        wake_python()
+
+
+cdef int collect_garbage() except -1:
+    cdef double began = now()
+    if gc.isenabled():
+        gc.collect()
+    lock()
+    releases.next_collection = now() + REST * (now() - began)
+    unlock()
+    return 0
 
 
 cdef bint releases_are_due() noexcept nogil:
@@ -61,6 +90,8 @@ cdef int drain_releases() except -1:
         Py_XDECREF(borrowed)
         lock()
     releases.waiting.store(False)
+    cdef bint collects = releases.collects
+    releases.collects = False
     failures.swap(releases.failures)
     sequels.swap(releases.sequels)
     for sequel in sequels:
@@ -71,4 +102,4 @@ cdef int drain_releases() except -1:
             logger.error("An operation failed, and nobody awaited it", exc_info=first_error(failure))
         Py_XDECREF(failure.cause)
         del failure
-    return 0
+    return collect_garbage() if collects else 0

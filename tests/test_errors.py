@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -197,16 +198,44 @@ def raise_a_group_in_a_lease(rt):
             raise ExceptionGroup("tasks", [error]) from None
 
 
+def raise_with_the_tensor_in_a_lease(rt):
+    t = rt.zeros(4)
+    error = KeyError("bad values", [t])
+    error.request = types.SimpleNamespace(reply=t.clear())
+    with t.on_host(write=True):
+        raise error
+
+
 @pytest.mark.parametrize(
-    "fail", [raise_the_cause, raise_what_was_set, raise_in_a_lease, raise_a_group_in_a_lease]
+    "fail",
+    [
+        raise_the_cause,
+        raise_what_was_set,
+        raise_in_a_lease,
+        raise_a_group_in_a_lease,
+        raise_with_the_tensor_in_a_lease,
+    ],
 )
-def test_a_failed_range_does_not_keep_its_own_tensor_through_a_traceback(rt, fail):
+def test_a_failed_range_does_not_keep_its_own_tensor_through_its_error(rt, fail):
     with contextlib.suppress(KeyError, ExceptionGroup):
         fail(rt)
     rt.trim().wait()
     gc.collect()
     rt.trim().wait()
     assert rt.stats().host.in_use == 0
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+async def test_a_waiter_gets_the_memory_that_only_a_handled_error_holds(limited, blocks):
+    rt, thresholds = limited(16, memory_timeout=None), gc.get_threshold()
+    gc.set_threshold(0)  # as in a program that only waits, and so never sets off the collector
+    try:
+        with contextlib.suppress(KeyError):
+            raise_in_a_lease(rt)
+        waiter = rt.full(4, 7).numpy()
+        assert (waiter.wait() if blocks else await waiter).tolist() == [7] * 4
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class Worded(Exception):
@@ -229,7 +258,17 @@ class Frozen(Exception):
         return f"bad shard {self.shard}"
 
 
-@pytest.mark.parametrize("kind", [Worded, Keyworded, Frozen])
+class Delegating(Worded):
+    def __getattr__(self, name):
+        raise KeyError(name)
+
+
+class Made(Keyworded):
+    def __new__(cls, *, shard):
+        return super().__new__(cls)
+
+
+@pytest.mark.parametrize("kind", [Worded, Keyworded, Frozen, Delegating, Made])
 def test_the_first_error_reads_the_same_after_the_original_has_gone(rt, kind):
     t = rt.zeros(4)
     with contextlib.suppress(kind), t.on_host(write=True):
