@@ -27,6 +27,7 @@ cdef class Plan:
     cdef bint needs_stage(self, View target, source, size_t itemsize) except -1
     cdef View new_stage(self, View target, source, tuple shape)
     cdef Plan staging(self, View stage)
+    cdef View staged(self, source, View stage)
     cdef int add_copy(self, Operand written, dtype, source) except -1
     cdef int add_rows(
         self, View target, source, const long long[::1] target_rows, const long long[::1] source_rows

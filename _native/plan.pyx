@@ -59,6 +59,13 @@ cdef Range addresses_of(View view) noexcept:
     return Range(<size_t>pointer_to(buffer, view.range.begin), <size_t>pointer_to(buffer, view.range.end))
 
 
+cdef bint shares_memory(View view, Range addresses) noexcept:
+    lock()
+    cdef bint shares = overlap(addresses_of(view), addresses)
+    advance_and_unlock()
+    return shares
+
+
 cdef bint are_other_rows(View target, source, target_rows, source_rows) except -1:
     """Whether a copy within one tensor reads no row that it writes, and so needs no room for a stage."""
     if type(source) is not View:
@@ -133,22 +140,28 @@ cdef class Plan:
     cdef Plan staging(self, View stage):
         return Plan(stage.engine, self.name, self.gates)
 
+    cdef View staged(self, source, View stage):
+        cdef Plan staging = self.staging(stage)
+        staging.add_copy(staging.operand(stage, True), stage.dtype, source)
+        staging.submit(None)
+        return stage
+
     cpdef copy(self, target, source, size_t start=0):
         """Copy all of `source` to the elements of `target` from `start` on, converting their dtype."""
         cdef Operand written
+        cdef Extent extent
         if type(target) is not View:
-            written = self.borrow(target, extent_of(target).data + start * <size_t>target.itemsize)
+            extent = extent_of(target)
+            if type(source) is View and shares_memory(source, extent.addresses):
+                source = self.staged(source, allocate(self.engine, source.shape, source.dtype, False))
+            written = self.borrow(target, extent.data + start * <size_t>target.itemsize)
             self.add_copy(written, target.dtype, source)
             return
-        cdef View stage, view = target
+        cdef View view = target
         written = self.operand(view, True)
         written.offset += start * view.itemsize
         if self.needs_stage(view, source, 0 if source.dtype == view.dtype else source.dtype.itemsize):
-            stage = self.new_stage(view, source, source.shape)
-            staging = self.staging(stage)
-            staging.add_copy(staging.operand(stage, True), stage.dtype, source)
-            staging.submit(None)
-            source = stage
+            source = self.staged(source, self.new_stage(view, source, source.shape))
         self.add_copy(written, view.dtype, source)
 
     cdef int add_copy(self, Operand written, dtype, source) except -1:
@@ -231,13 +244,8 @@ cdef class Plan:
 
     cpdef run(self, Procedure procedure, View target, View source, size_t position, size_t count):
         """Run `count` units of a recipe, from the start of each view. A view is None if it takes none."""
-        cdef View stage
         if source is not None and is_torn(source, procedure.recipe.source_size):
-            stage = allocate(source.engine, source.shape, source.dtype, False)
-            staging = self.staging(stage)
-            staging.copy(stage, source)
-            staging.submit(None)
-            source = stage
+            source = self.staged(source, allocate(source.engine, source.shape, source.dtype, False))
         self.borrowed.append(procedure)
         self.moves.push_back(
             Move(procedure.recipe, self.operand(target, True), self.operand(source, False), position, count)

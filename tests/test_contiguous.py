@@ -126,6 +126,10 @@ def test_freeing_the_block(tensors):
     assert "closed" in str(handle)
 
 
+def test_a_handle_is_read_as_its_block(rt):
+    assert values(rt.tensor(combine([rt.tensor([1, 2]), rt.tensor([3])], False))) == [1, 2, 3]
+
+
 def test_work_pending_on_either_side_is_carried_over(rt):
     gate = rt.event()
     idle = rt.tensor([1, 1]).wait()

@@ -186,6 +186,25 @@ def test_python_numbers_are_read_exactly(rt):
     assert values(slots.read(0)) == [2**64 - 1, 1]
 
 
+def test_lists_lose_nothing_in_silence(rt):
+    assert values(rt.tensor([2**63 + 1, 5])) == [2**63 + 1, 5]
+    assert rt.tensor([2.0**63, 5]).dtype == np.float64
+    for arguments in ([2**63, -1],), (range(254, 258), "uint8"):
+        with pytest.raises(ValueError, match="out of bounds"):
+            rt.tensor(*arguments)
+    with pytest.raises(TypeError, match="mask"):
+        rt.tensor([[1, 2], np.ma.array([1, 2], mask=[0, 1])])
+
+
+@pytest.mark.parametrize("count", [1000, 1 << 20])
+@pytest.mark.parametrize("step", [1, -1])
+def test_numpy_may_write_over_the_memory_that_it_reads(rt, count, step):
+    array = np.arange(count)
+    read, written = (slice(-1), slice(1, None))[::step]
+    rt.wrap(array)[read].numpy(array[written]).wait(30)
+    assert_array_equal(array[written], np.arange(count)[read])
+
+
 @pytest.mark.parametrize("spelling", ["q", "i8", int, np.longlong, np.dtype(">i8"), ctypes.c_int64])
 def test_numpy_s_spellings_of_a_dtype(rt, spelling):
     assert rt.empty(1, spelling).dtype == np.int64

@@ -126,6 +126,18 @@ def test_tensors_that_need_a_gradient(rt):
     assert values(rt.full(1, torch.tensor(3, dtype=torch.bfloat16))) == [3]
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_wrap_outlives_the_conversion_of_its_model(rt, trainable):
+    memory = np.ones(4, np.float32)
+    weight = torch.nn.Parameter(torch.from_numpy(memory), trainable)
+    wrapped, alive = rt.wrap(weight), weakref.ref(memory)
+    del memory
+    weight.data = weight.data.half()  # as model.half() does
+    assert alive() is not None
+    assert values(wrapped) == [1] * 4
+    assert values(rt.tensor([0.0, weight[0]])) == [0, 1]
+
+
 def test_lazy_conjugation_and_negation_are_not_lost(rt):
     base = torch.tensor([1 + 2j])
     for lazy, expected in (base.conj(), [1 - 2j]), (base.conj().imag, [-2]):

@@ -45,14 +45,14 @@ class ContiguousTensorsHandle:
         self._sizes = [view.nbytes for view in views]
         self._dtypes = [view.dtype for view in views]
         self._offsets = _lay_out(views, enable_mem_align)
-        self._block = _allocate_block(views, self._offsets[-1])
-        self._tensor = Tensor(self._block)
+        self._view = _allocate_block(views, self._offsets[-1])
+        self._tensor = Tensor(self._view)
 
         slots = [
-            self._block.alias(view.shape, view.dtype, offset)
+            self._view.alias(view.shape, view.dtype, offset)
             for view, offset in zip(views, self._offsets, strict=False)
         ]
-        _copy_in(self._block, views, slots, self.after_padding_sizes, after)
+        _copy_in(self._view, views, slots, self.after_padding_sizes, after)
         for tensor, view, slot in zip(members, views, slots, strict=True):
             tensor._view = slot
             view.free(None)
@@ -78,14 +78,14 @@ class ContiguousTensorsHandle:
         return self._offsets[-1]
 
     def __await__(self) -> Generator[Any, None, Self]:
-        return self._block.wait_event(self).__await__()
+        return self._view.wait_event(self).__await__()
 
     def wait(self, timeout: float | None = None) -> Self:
         """Block this thread until the writes and syncs submitted so far are done."""
-        return self._block.wait_event(self).wait(timeout)
+        return self._view.wait_event(self).wait(timeout)
 
     def __len__(self) -> int:
-        return self._block.size
+        return self._view.size
 
     def __getitem__(self, key: SupportsIndex | slice) -> Tensor:
         if isinstance(key, slice):
@@ -93,8 +93,8 @@ class ContiguousTensorsHandle:
         else:
             start = as_position("index", key, len(self))
             stop = start + 1
-        itemsize = self._block.itemsize
-        return self._slice(b"index", start * itemsize, stop * itemsize, self._block.dtype)
+        itemsize = self._view.itemsize
+        return self._slice(b"index", start * itemsize, stop * itemsize, self._view.dtype)
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
@@ -115,18 +115,18 @@ class ContiguousTensorsHandle:
             stop = count if end is None else _as_boundary(name, "end", end, count)
         begin = self._offsets[first]
         if stop <= first:
-            return self._slice(name.encode(), begin, begin, self._block.dtype)
+            return self._slice(name.encode(), begin, begin, self._view.dtype)
         last = self._offsets[stop - 1] + self._sizes[stop - 1]
         return self._slice(name.encode(), begin, last, _common_dtype(self._dtypes[first:stop]))
 
     def _slice(self, operation: bytes, start: int, stop: int, dtype: DType) -> Tensor:
-        self._block.check_usable(operation)
-        return Tensor(self._block.alias(((stop - start) // dtype.itemsize,), dtype, start))
+        self._view.check_usable(operation)
+        return Tensor(self._view.alias(((stop - start) // dtype.itemsize,), dtype, start))
 
     def __repr__(self) -> str:
         return (
             f"ContiguousTensorsHandle({len(self._sizes)} tensors, {sum(self._sizes)} bytes in a block of "
-            f"{self.total_padding_size}, {Tensor(self._block)})"
+            f"{self.total_padding_size}, {Tensor(self._view)})"
         )
 
 

@@ -10,6 +10,7 @@ from aiotensor._native.export import Export
 from aiotensor._native.plan import Plan
 from aiotensor._native.view import View, allocate, wrap_address, wrap_array
 from aiotensor.dtypes import DLPACK_ELEMENTS, Array, DType, as_dtype, from_dlpack_element
+from aiotensor.lists import read_list
 from aiotensor.shapes import as_integer
 
 CPU = (1, 0)
@@ -17,6 +18,7 @@ CUDA = 2
 OPENCL = 4
 _HOST_TYPES = (1, 3)  # plain, and pinned by CUDA
 _LEGACY_STREAM = 1
+_PLAIN_ITEMS = frozenset({bool, int, float, complex, np.ndarray, *np.sctypeDict.values()})
 
 
 def stream_handle(operation: str, engine: Engine, stream: Any) -> int:
@@ -50,7 +52,8 @@ def _is_lazy(data: Any) -> bool:
 
 
 def _consume(producer: Any) -> Foreign:
-    if getattr(producer, "requires_grad", False):
+    if hasattr(producer, "requires_grad") and hasattr(producer, "detach"):
+        # Even one that needs no gradient: its capsule keeps the tensor, whose `.data` may be replaced.
         producer = producer.detach()
     if _is_lazy(producer):
         producer = producer.resolve_conj().resolve_neg()
@@ -98,29 +101,21 @@ def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = N
         return _wrap_foreign(operation, engine, data)
     elif isinstance(data, np.ma.MaskedArray):
         raise TypeError(f"{operation}: a tensor has no mask; pass the array's .filled(value)")
+    elif isinstance(data, list | tuple | range | int | float):
+        array = read_list(operation, _as_arrays(operation, engine, data), dtype)
     else:
-        if isinstance(data, bytes):  # NumPy would read one string
-            data = memoryview(data)
-        elif isinstance(data, list | tuple) and _holds_producers(data):
-            data = _as_arrays(operation, engine, data)
-        array = np.asarray(data)
-        if dtype is not None and isinstance(data, list | tuple | int | float) and array.dtype.kind in "iufO":
-            array = _read_numbers(operation, data, array, dtype)
+        array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)  # or it reads one string
     as_dtype(operation, array.dtype)
     return array
 
 
-def _holds_producers(data: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return _is_producer(data)
-
-
 def _as_arrays(operation: str, engine: Engine, data: Any) -> Any:
-    # NumPy's own way to read another library's tensors refuses bfloat16 and those that need a gradient.
+    # NumPy would drop a mask, and refuse another library's tensor that is bfloat16 or needs a gradient.
     if isinstance(data, list | tuple):
+        if _PLAIN_ITEMS.issuperset(map(type, data)):
+            return data
         return [_as_arrays(operation, engine, item) for item in data]
-    if not _is_producer(data):
+    if not hasattr(data, "__dlpack__"):
         return data
     source = as_source(operation, engine, data)
     if isinstance(source, View):
@@ -128,18 +123,6 @@ def _as_arrays(operation: str, engine: Engine, data: Any) -> Any:
             f"{operation}: a list cannot hold device arrays or aiotensor's tensors; rt.stack() joins those"
         )
     return source
-
-
-def _read_numbers(operation: str, data: Any, guess: Array, dtype: DType) -> Array:
-    # NumPy's guess would round large integers through float64, and a later cast would wrap them silently.
-    if dtype.kind not in "iu":
-        if guess.dtype.kind != "O" or not all(isinstance(item, int | float) for item in guess.flat):
-            return guess
-        dtype = np.dtype(np.float64)  # integers of more than 64 bits
-    try:
-        return np.asarray(data, dtype)
-    except OverflowError as error:
-        raise ValueError(f"{operation}: {error}") from None
 
 
 def wrap(engine: Engine, data: Any) -> View:
