@@ -142,8 +142,10 @@ class Lease(ABC, Generic[Held]):
     ) -> None:
         claim, self._claim = self._claim, None
         if claim is not None:
-            self._take_back()
-            claim.leave(error, self._stream)
+            try:
+                self._take_back()
+            finally:  # Ctrl-C
+                claim.leave(error, self._stream)
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
