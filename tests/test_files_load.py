@@ -178,6 +178,16 @@ async def test_a_folder_of_one_shard_needs_no_index_and_may_hold_links(rt, tmp_p
     await assert_all_hold(await at.load(rt, tmp_path / "snapshot"), arrays)
 
 
+async def test_a_folder_with_one_shard_of_several_is_not_a_checkpoint(rt, tmp_path):
+    arrays = {"a": noise(3)}
+    shard = write_safetensors(tmp_path / "model-00001-of-00010.safetensors", arrays)
+    with pytest.raises(at.FormatError, match="not the other shards"):
+        await at.load(rt, tmp_path)
+    await assert_all_hold(await at.load(rt, shard), arrays)
+    shard.rename(tmp_path / "model-00001-of-00001.safetensors")
+    await assert_all_hold(await at.load(rt, tmp_path), arrays)
+
+
 async def test_names_in_any_letter_case(rt, tmp_path):
     arrays = {"a": noise(3)}
     for name, write in (("A.NPY", np.save), ("A.Npz", lambda file, a: np.savez(file, a=a))):

@@ -87,9 +87,12 @@ async def test_the_values_are_those_at_the_call(rt, old, on_device):
     assert_only_file_holds(old, [5, 5])
 
 
-async def test_of_two_saves_to_one_path_the_later_call_wins(rt, old):
-    gate = rt.event()
-    first = at.save(old, rt.tensor([1]), after=gate)
+@pytest.mark.parametrize("spelling", ["as it is", "through a link", "through its parent"])
+async def test_of_two_saves_to_one_path_the_later_call_wins(rt, old, spelling, tmp_path_factory):
+    gate, link = rt.event(), tmp_path_factory.mktemp("elsewhere") / "latest"
+    link.symlink_to(old.parent)
+    folders = {"through a link": link, "through its parent": old.parent / ".." / old.parent.name}
+    first = at.save(folders.get(spelling, old.parent) / old.name, rt.tensor([1]), after=gate)
     await at.save(old, rt.tensor([2]))
     gate.set_result()
     await first

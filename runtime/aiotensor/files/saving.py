@@ -36,7 +36,7 @@ def save(
     engine = views[0].engine
     if any(view.engine is not engine for view in views):
         raise ValueError("save: the tensors belong to several runtimes; copy them to one with rt.tensor(t)")
-    target = os.fsencode(Path(path).absolute())
+    target = os.fsencode(Path(path).parent.resolve() / Path(path).name)  # a link there is not followed
     destination = _destinations.setdefault(target, Destination(target))
     draft = Draft(destination, f".aiotensor-{secrets.token_hex(8)}.tmp".encode(), header)
 

@@ -1,6 +1,7 @@
 """Sharded checkpoints: an index file says which safetensors file beside it holds each tensor."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 from typing import Any
@@ -13,6 +14,7 @@ from aiotensor.files.tables import parse_object
 
 # A model's folder often has the same weights in other formats too.
 _BY_PREFERENCE = (".safetensors.index.json", ".safetensors", ".index.json")
+_ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +28,8 @@ def find_checkpoint(folder: str) -> str:
     files = sorted(name for name in os.listdir(folder) if not name.startswith("."))
     for suffix in _BY_PREFERENCE:
         found = [name for name in files if name.lower().endswith(suffix)]
+        if len(found) == 1 and _ONE_OF_SEVERAL.search(found[0]):
+            raise FormatError(f"{folder} has {found[0]}, but not the other shards; is the download complete?")
         if len(found) == 1:
             return os.path.join(folder, found[0])
         if found:
