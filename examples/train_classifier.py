@@ -83,19 +83,27 @@ def read_labels(rt: at.Runtime, path: Path) -> np.ndarray:
 
 
 async def standardising(rt: at.Runtime, path: Path) -> at.Convert:
-    """One mean and deviation for all features, estimated from a shuffled sample."""
-    async with at.DataLoader(
-        rt, path, 1024, shuffle=True, prefetch=0, convert=at.Convert("float64")
-    ) as loader:
-        sample = await (await anext(aiter(loader))).numpy()
-    return at.Convert("float32", mean=np.nanmean(sample), std=np.nanstd(sample) or 1)
+    """From a shuffled sample. The columns of a table each have their own scale; an image has one."""
+    async with at.DataLoader(rt, path, 1024, shuffle=True, prefetch=0) as loader:
+        batch = await anext(aiter(loader))
+    if isinstance(batch, list):
+        raise ValueError(f"{path} holds text; the samples must be numbers")
+    sample = check_finite(await batch.astype("float64").numpy())
+    if sample.ndim != 2:
+        return at.Convert("float32", mean=sample.mean(), std=sample.std() or 1)
+    deviations = np.where(np.ptp(sample, axis=0), sample.std(axis=0), sample.std() or 1)
+    return at.Convert("float32", mean=sample.mean(axis=0), std=deviations, axis=0)
+
+
+def check_finite(x: np.ndarray) -> np.ndarray:
+    if not np.isfinite(x).all():
+        raise ValueError("the samples contain NaN or infinity; fill those in first")
+    return x
 
 
 def unpack(batch: dict[str, at.Tensor]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     x, y, held_out = (np.from_dlpack(tensor) for tensor in batch.values())  # no copy
-    if not np.isfinite(x).all():
-        raise ValueError("the samples contain NaN or infinity; fill those in first")
-    return x.reshape(len(x), -1), y, held_out
+    return check_finite(x).reshape(len(x), -1), y, held_out
 
 
 async def train(samples: Path, labels: Path, epochs: int) -> None:

@@ -49,12 +49,20 @@ def test_it_takes_labels_as_people_save_them(tmp_path, labels):
     assert accuracy(demo_on(tmp_path, np.asfortranarray(SAMPLES), labels)) == 100
 
 
+def test_it_learns_a_table_whose_columns_differ_in_scale(tmp_path):
+    incomes = np.random.default_rng(1).normal(50_000, 10_000, len(SAMPLES))
+    table = np.column_stack([SAMPLES, incomes, np.full(len(SAMPLES), 0.1)])
+    assert accuracy(demo_on(tmp_path, table, CLASSES)) > 95
+
+
 @pytest.mark.parametrize(
     ("samples", "labels", "message"),
     [
         (SAMPLES[:-1], CLASSES, "'samples': 299, 'labels': 300"),
         (CLASSES, SAMPLES, "swapped"),
         (np.where(SAMPLES > 10, np.nan, SAMPLES), CLASSES, "NaN"),
+        (np.where(SAMPLES > 10, np.inf, SAMPLES), CLASSES, "infinity"),
+        (SAMPLES.astype(str), CLASSES, "my samples.npy holds text"),
     ],
 )
 def test_it_says_what_is_wrong_with_the_files(tmp_path, samples, labels, message):
