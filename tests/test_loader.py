@@ -142,6 +142,47 @@ async def test_order_depends_on_seed_and_epoch_alone(make_runtime):
     )
 
 
+@pytest.mark.parametrize("kept", [False, True])
+async def test_taking_every_batch_finishes_an_epoch(rt, kept):
+    loader, whole = (counting(rt, 20, 4, shuffle=True) for _ in range(2))
+    for number in range(3):
+        batches = aiter(loader)
+        taken = [(await (await anext(batches))["i"].numpy()).tolist() for _ in range(len(loader))]
+        assert (loader.epoch, taken) == (number, await epoch(whole))
+        if not kept:
+            del batches
+            assert loader.epoch == number + 1
+
+
+def test_a_peek_inside_a_loop_does_not_lose_its_place(rt):
+    loader = counting(rt, 6, 2)
+    for number in range(2):
+        for delivered, _ in enumerate(loader, 1):
+            if delivered < 3:
+                next(iter(loader))
+            assert (loader.epoch, loader.state_dict()["batch"]) == (number, delivered)
+    assert loader.epoch == 2
+
+
+def test_a_loop_that_is_kept_from_an_earlier_epoch_does_not_move_the_loader(rt):
+    loader = counting(rt, 6, 2)
+    kept = iter(loader)
+    next(kept)
+    assert len(list(loader)) == 3 and len(list(kept)) == 2
+    assert (loader.epoch, loader.state_dict()["batch"]) == (1, 0)
+
+
+@pytest.mark.parametrize("taken", [1, 3])
+def test_setting_the_same_epoch_goes_to_its_start(rt, taken):
+    loader = counting(rt, 6, 2)
+    batches = iter(loader)
+    for _ in range(taken):
+        next(batches)
+    loader.set_epoch(0)
+    del batches
+    assert (loader.epoch, loader.state_dict()["batch"]) == (0, 0)
+
+
 async def test_an_abandoned_epoch_starts_again(rt):
     loader = counting(rt, 20, 4, shuffle=True)
     async for _ in loader:
@@ -292,11 +333,34 @@ async def test_other_tasks_get_a_turn_when_batches_are_always_ready(make_runtime
         time.sleep(0.001)  # the consumer's own work, which never awaits
 
 
+@pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        ({"text": ["a cat", "a dog"]}, FileNotFoundError, "column 'text' is read as .npy paths"),
+        ({"ids": [[1, 2], [3]]}, ValueError, "column 'ids'.*inhomogeneous"),
+        ("arrays.NPZ", at.FormatError, "only .npy files can be mapped"),
+        (["0.npy", "1.npy"], TypeError, "shards of a column"),
+    ],
+)
+def test_a_source_that_is_nearly_columns_says_what_is_amiss(make_runtime, source, error, message):
+    with pytest.raises(error, match=message):
+        at.DataLoader(make_runtime("cpu"), source, 2)
+
+
 async def test_plain_for_works_under_a_running_loop(rt):
     assert [batch["i"].numpy().wait().tolist() for batch in counting(rt, 3, 2)] == [[0, 1], [2]]
 
 
 # Files that change
+
+
+def test_on_error_does_not_excuse_a_column_file_that_a_collate_reads(rt, tmp_path):
+    path, excused = saved(tmp_path / "rows.npy", np.arange(4096)), []
+    loader = at.DataLoader(rt, path, 1024, collate=np.array, on_error=excused.append)
+    os.truncate(path, 200)
+    with pytest.raises(at.FormatError, match="truncated"):
+        list(loader)
+    assert not excused
 
 
 @pytest.mark.parametrize("cut", [8, 4096 * 5])

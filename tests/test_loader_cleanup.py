@@ -95,6 +95,16 @@ async def test_one_batch_of_room_is_enough_if_each_is_dropped(limited, kind):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+async def test_samples_that_are_tensors_do_not_wait_in_the_pool(limited, kind, monkeypatch):
+    rt, seen = limited(2 * BATCH, memory_timeout=20), []
+    monkeypatch.setattr(Rows, "__getitem__", lambda _, index: {"x": (rt.full(ROW, index, "uint8"),)})
+    async for batch in at.DataLoader(rt, kind(40), 2, concurrency=8):
+        seen += (await batch["x"][0].numpy())[:, 0].tolist()
+        del batch
+    assert seen == list(range(40))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("room", [2, 4])
 def test_prefetch_gives_way_to_the_consumer(limited, kind, room):
     rt = limited(room * BATCH, memory_timeout=20)

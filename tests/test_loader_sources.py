@@ -4,6 +4,7 @@ import asyncio
 import collections
 import enum
 import json
+import sqlite3
 import threading
 
 import numpy as np
@@ -126,6 +127,92 @@ async def test_the_order_is_the_columns_whatever_the_concurrency(rt, kind):
     expected = await epoch(at.DataLoader(rt, np.arange(101), 8, **options))
     for concurrency in 1, 3, 20:
         assert await epoch(at.DataLoader(rt, kind(101), 8, concurrency=concurrency, **options)) == expected
+
+
+@pytest.mark.parametrize("kind", [Plain, Batched, Stream])
+async def test_without_concurrency_the_source_stays_on_the_consumer_s_thread(rt, kind):
+    database = sqlite3.connect(":memory:")  # it refuses any other thread
+    source = kind(5, lambda index: database.execute("select 2 * ?", [index]).fetchone()[0])
+    loader = at.DataLoader(rt, source, 2, concurrency=0, collate=lambda samples: rt.tensor(samples))
+    assert await epoch(loader) == values(list(loader)) == [[0, 2], [4, 6], [8]]
+    loader.load_state_dict(loader.state_dict() | {"batch": 2})
+    assert await epoch(loader) == [[8]]
+    database.close()
+
+
+@pytest.mark.parametrize("source", [Plain(40, lambda _: torch.rand(3)), np.arange(40.0)], ids=type)
+def test_without_concurrency_a_seed_repeats_a_run(rt, source):
+    class Sampler:
+        def __iter__(self):
+            return (torch.randint(40, ()).item() for _ in range(40))
+
+    def run(batches):
+        torch.manual_seed(0)
+        return [(values(batch), torch.rand(()).item()) for batch in batches]
+
+    def by_hand():
+        indices = iter(Sampler())
+        for _ in range(10):
+            yield [source[index].tolist() for index in [next(indices) for _ in range(4)]]
+
+    assert run(at.DataLoader(rt, source, 4, sampler=Sampler(), concurrency=0)) == run(by_hand())
+
+
+async def test_without_concurrency_stopping_closes_a_stream_and_does_not_finish_its_epoch(rt):
+    loader = at.DataLoader(rt, Plain(9, failing(3, error=asyncio.CancelledError)), 2, concurrency=0)
+    batches = aiter(loader)
+    await anext(batches)
+    with pytest.raises(asyncio.CancelledError):
+        await anext(batches)
+    assert await anext(batches, None) is None and loader.epoch == 0
+
+    stream = (index for index in range(9))
+    loader = at.DataLoader(rt, stream, 2, concurrency=0)
+    next(iter(loader))
+    assert stream.gi_frame is None
+    with pytest.raises(ValueError, match="async source"):
+        at.DataLoader(rt, Async(1), 1, concurrency=0)
+
+
+async def test_torch_s_wrappers_may_hold_async_datasets(rt):
+    joined = data.ConcatDataset([Async(3), data.Subset(Async(9), [8, 7])])
+    assert await epoch(at.DataLoader(rt, data.Subset(joined, [4, 0, 3]), 2)) == [[7, 0], [8]]
+
+
+def test_a_coroutine_is_not_taken_for_a_sample(rt):
+    with pytest.raises(TypeError, match="coroutine"):
+        only_batch(rt, Plain(2, Async(2).__getitem__))
+
+
+def test_a_dataset_may_have_only_getitems(rt):
+    class Batches:
+        def __len__(self):
+            return 2
+
+        def __getitems__(self, indices):
+            return indices
+
+    assert values(only_batch(rt, Batches())) == [0, 1]
+
+
+def test_integers_are_never_rounded(rt):
+    ids = [2**63 + 1, 1234567890123456789]
+    assert values(only_batch(rt, ids)) == ids
+    assert values(only_batch(rt, [ids, ids])) == [ids, ids]
+    assert [values(batch) for batch in at.DataLoader(rt, {"id": ids}, 2)] == [{"id": ids}]
+    with pytest.raises(ValueError, match="field 'id'.*out of bounds"):
+        only_batch(rt, [{"id": 2**63}, {"id": -1}])
+
+
+def test_what_a_collate_gives_stays_as_it_is_if_it_has_no_array(rt):
+    plain = collections.UserDict(ids=[[1, 2], [3]])
+    array, kept = only_batch(rt, [1], collate=lambda samples: (np.array(samples), plain))
+    assert values(array) == [1] and kept is plain
+
+
+def test_convert_takes_torch_s_vectors(rt):
+    convert = at.Convert(mean=torch.tensor([1.0, 2]), std=torch.tensor([2.0, 4]), axis=0)
+    assert values(only_batch(rt, [[3, 10]], convert=convert)) == [[1, 2]]
 
 
 def test_concurrency_is_the_number_of_samples_under_way(rt):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from contextlib import suppress
 from operator import attrgetter, itemgetter
+from types import CoroutineType
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,11 @@ from aiotensor._native.window import Draft, Window
 from aiotensor.data import torch_samples
 from aiotensor.data.convert import Conversions, check_fields, make_column
 from aiotensor.data.fetch import Haul
+from aiotensor.data.unpooling import Arriving
 from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError
+from aiotensor.events import WaitEvent
+from aiotensor.lists import read_list
 from aiotensor.tensor import Tensor
 
 Path = tuple[Hashable, ...]
@@ -24,6 +28,7 @@ Path = tuple[Hashable, ...]
 Builder = Callable[[list[Tensor]], Any]
 
 _NOT_NUMERIC = "SUOTMm"  # kinds of dtype
+_PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 _LOOK_SECONDS = 0.05  # between looks at whether a tensor that waits for memory is still wanted
 _layout_of = attrgetter("shape", "dtype")
 
@@ -31,6 +36,10 @@ _layout_of = attrgetter("shape", "dtype")
 def _field(path: Path) -> Hashable:
     """What `convert` and messages call a field: its key or position, or a tuple of those if it is nested."""
     return None if not path else path[0] if len(path) == 1 else path
+
+
+def _operation(path: Path) -> str:
+    return f"DataLoader: field {_field(path)!r}"
 
 
 def _is_number(value: Any) -> bool:
@@ -108,18 +117,21 @@ class Collation:
                 )
 
     def _as_array(self, path: Path, value: Any) -> Array:
-        operation = f"DataLoader: field {_field(path)!r}"
+        if isinstance(value, Arriving):
+            return self._wait_for(value.event)
         try:
-            source = exchange.as_source(operation, self._engine, value)
+            source = exchange.as_source(_operation(path), self._engine, value)
         except ValueError as error:
-            if not isinstance(value, list):
-                raise
-            raise ValueError(f"{operation} has lists of uneven length. To pad them, pass collate=") from error
+            if isinstance(value, list):
+                error.add_note("To pad or convert such a field, pass collate=")
+            raise
         if not isinstance(source, View):
             return source
         # A draft must hold no pooled memory until it is submitted, or it could not give way.
         self.pooled_bytes += source.nbytes
-        values = Tensor(source).numpy()
+        return self._wait_for(Tensor(source).numpy())
+
+    def _wait_for(self, values: WaitEvent[Array]) -> Array:
         while not self._window.closed:
             with suppress(TimeoutError):
                 return values.wait(_LOOK_SECONDS)
@@ -143,10 +155,10 @@ class Collation:
     def _stack_numeric(self, values: Sequence[Any], path: Path) -> Builder:
         first, kinds = values[0], set(map(type, values))
         if len(kinds) == 1 and (_is_number(first) or isinstance(first, np.generic)):
-            return self._add(path, [np.array(values)], samples=False)
+            return self._add(path, [read_list(_operation(path), values)], samples=False)
         if all(isinstance(value, list) or _is_number(value) for value in values):
-            with suppress(ValueError):  # they differ in shape, which is put into words below
-                if _is_array(whole := np.array(values)):
+            with suppress(ValueError):  # they differ, which is put into words below
+                if _is_array(whole := read_list(_operation(path), values)):
                     return self._add(path, [whole], samples=False)
         if torch_samples.are_tensors(kinds) and (addresses := torch_samples.addresses_of(values)):
             build = self._add(path, self._as_arrays(path, [first], kinds), samples=True)
@@ -180,20 +192,30 @@ class Collation:
 
     def adopt(self, value: Any, path: Path = ()) -> Builder:
         """The arrays in a finished batch become tensors; all else stays as it is."""
+        if _is_array(value) and not isinstance(value, np.generic):
+            array = self._as_array(path, value)
+            build = self._add(path, [np.atleast_1d(array)], samples=False)
+            return build if array.ndim else lambda tensors: build(tensors)[0]
+        columns, rebuild = len(self.columns), None
         if isinstance(value, Mapping):
-            return _dict_builder({key: self.adopt(part, (*path, key)) for key, part in value.items()})
-        if isinstance(value, tuple | list):
-            return _sequence_builder(type(value), [self.adopt(v, (*path, i)) for i, v in enumerate(value)])
-        if isinstance(value, np.generic) or not _is_array(value):
-            return _constant_builder(value)
-        array = self._as_array(path, value)
-        build = self._add(path, [np.atleast_1d(array)], samples=False)
-        return build if array.ndim else lambda tensors: build(tensors)[0]
+            rebuild = _dict_builder({key: self.adopt(part, (*path, key)) for key, part in value.items()})
+        elif isinstance(value, tuple | list) and not _PLAIN.issuperset(map(type, value)):
+            rebuild = _sequence_builder(type(value), [self.adopt(v, (*path, i)) for i, v in enumerate(value)])
+        return rebuild if rebuild and len(self.columns) > columns else _constant_builder(value)
 
     def gathers(self) -> list[ColumnGather]:
         """They keep the samples, so that a batch can give way and be made again."""
         in_order = Itinerary.of_epoch(max(self.counts, default=0), 0, 1, False, 0, 0)
         return [ColumnGather(column, in_order) for column in self.columns]
+
+
+def _refuse_coroutines(samples: Any) -> None:
+    given = samples if isinstance(samples, list) else [samples]
+    if CoroutineType in set(map(type, given)):
+        for sample in given:
+            if isinstance(sample, CoroutineType):
+                sample.close()
+        raise TypeError("DataLoader: the source gave a coroutine; await it in an `async def __getitem__`")
 
 
 class Collator:
@@ -220,6 +242,7 @@ class Collator:
 
     def _walk(self, collation: Collation, haul: Haul) -> Builder:
         samples = haul.samples
+        _refuse_coroutines(samples)
         if self._collate is not None:
             try:
                 batch = self._collate(samples)

@@ -47,7 +47,13 @@ def _map_file(given: Any) -> Array:
 def _as_shard(engine: Engine, field: Hashable, given: Any) -> Array:
     operation = f"DataLoader: column {field!r}"
     if is_path(given):
-        shard = _map_file(given)
+        if os.fspath(given).lower().endswith((".npz", ".safetensors")):
+            raise FormatError(f"DataLoader: only .npy files can be mapped; load {given}, and pass its arrays")
+        try:
+            shard = _map_file(given)
+        except OSError as error:
+            error.add_note(f"{operation} is read as .npy paths; a column of text must be a NumPy array")
+            raise
     elif isinstance(given, np.ndarray) and given.dtype.kind in _LISTED:
         shard = given
     elif isinstance(shard := exchange.as_source(operation, engine, given), View):  # type: ignore[assignment]

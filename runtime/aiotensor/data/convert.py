@@ -49,7 +49,7 @@ class Convert:
 
         if self._normalises and self._dtype.name not in _NORMALISED:
             raise TypeError(f"Convert: scale, mean and std need one of {_NORMALISED}, got {self._dtype}")
-        if std is not None and not np.all(std):
+        if (deviations := self._vectors["std"]) is not None and not deviations.all():
             raise ValueError(f"Convert: std has a zero, which nothing can be divided by: {std!r}")
         for name, vector in self._vectors.items():
             if vector is not None and len(vector) > 1 and axis is None:

@@ -4,7 +4,6 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from aiotensor._native.tracing import note_loader_wait
 from aiotensor._native.window import Draft, Window
 from aiotensor.data.blocking import GRACE, BlockingReader
 from aiotensor.data.pipeline import Pipeline
+from aiotensor.data.position import Position
 from aiotensor.data.sources import Feed
 
 # A timer needs two turns of the loop to wake its task, and the promise is one millisecond.
@@ -19,20 +19,16 @@ _TURN_SECONDS = 0.00025
 _NO_BATCH = object()  # not None, which a `collate` may give
 
 
-@dataclass
-class Position:
-    """Where a loader is. An epoch keeps the one it was given, so a stale epoch cannot move the loader."""
-
-    epoch: int
-    batch: int = 0
-    restored: bool = False  # and no batch has been delivered since
-
-
 class Epoch:
     """It never refers to the user's iterator, whose loss stops it."""
 
     def __init__(
-        self, window: Window, feed: Feed, position: Position, on_error: Callable[[Exception], object] | None
+        self,
+        window: Window,
+        feed: Feed,
+        position: Position,
+        batches: int | None,
+        on_error: Callable[[Exception], object] | None,
     ) -> None:
         self._window = window
         self._pipeline = feed if isinstance(feed, Pipeline) else None
@@ -40,6 +36,7 @@ class Epoch:
         self._loop: asyncio.AbstractEventLoop | None = None  # where the pipeline runs under `async for`
         self._reader: BlockingReader | None = None  # what runs it under plain `for`
         self._position = position
+        self._token = position.enter(batches)
         self._on_error = on_error
         self._turn_ends = 0.0
         self._is_awaited = False
@@ -48,8 +45,7 @@ class Epoch:
         """The draft of the next batch, or None at the end."""
         if number is None:
             if not self._window.closed:
-                self._position.epoch += 1
-                self._position.batch = 0
+                self._position.finish(self._token)
             return None
         draft = self._window.take(number)
         if draft is not None and self._on_error is not None:
@@ -65,8 +61,7 @@ class Epoch:
         views = self._window.hand_over()
         if views is None:
             return _NO_BATCH
-        self._position.batch = draft.number + 1
-        self._position.restored = False
+        self._position.advance(self._token, draft.number + 1)
         if draft.assemble is None:
             return _NO_BATCH
         note_loader_wait(self._window.engine, perf_counter() - asked, draft.number)
@@ -136,10 +131,13 @@ class Epoch:
     def stop(self) -> None:
         """Begin the cleanup, from any thread."""
         self._window.close()
+        self._position.leave(self._token)
         if self._reader is not None:
             self._reader.stop()
         elif self._pipeline is not None:
             self._numbers._stop()
+        else:
+            self._numbers = iter(())  # which closes the generator, once it is not running
 
     def close(self, timeout: float | None) -> None:
         self.stop()

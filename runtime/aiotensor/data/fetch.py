@@ -8,6 +8,7 @@ from typing import Any
 
 from aiotensor.data.order import Keys
 from aiotensor.data.pipeline.map import is_async
+from aiotensor.data.unpooling import Unpooler
 
 
 @dataclass
@@ -50,15 +51,26 @@ class Assembly:
         )
 
 
+def _wraps_an_async_dataset(dataset: Any) -> bool:
+    """PyTorch's Subset and ConcatDataset are plain, but hand on the coroutines of what they wrap."""
+    kind = type(dataset)
+    if not kind.__module__.startswith("torch.") or kind.__name__ not in ("Subset", "ConcatDataset"):
+        return False
+    wrapped = dataset.datasets if kind.__name__ == "ConcatDataset" else [dataset.dataset]
+    return all(is_async(inner.__getitem__) or _wraps_an_async_dataset(inner) for inner in wrapped)
+
+
 class Fetcher:
     """Written once, as coroutines. For a plain dataset they never suspend, and `fetch_now` runs them."""
 
-    def __init__(self, dataset: Any, skips: bool) -> None:
-        fetch_many = getattr(dataset, "__getitems__", None)
+    def __init__(self, dataset: Any, skips: bool, unpool: Unpooler) -> None:
+        wraps_async = _wraps_an_async_dataset(dataset)
+        fetch_many = None if wraps_async else getattr(dataset, "__getitems__", None)
         self.is_batched = callable(fetch_many)
         self._call: Callable[[Any], Any] = fetch_many if callable(fetch_many) else dataset.__getitem__
-        self.is_async = is_async(self._call)
+        self.is_async = wraps_async or is_async(self._call)
         self._skips = skips
+        self._unpool = unpool
 
     def fetch(self, keys: list[Any], stopped: Callable[[], bool]) -> Coroutine[Any, Any, Haul]:
         return (self._together if self.is_batched else self._one_by_one)(keys, stopped)
@@ -82,12 +94,17 @@ class Fetcher:
 
     async def _one_by_one(self, keys: list[Any], stopped: Callable[[], bool]) -> Haul:
         haul, call, is_batched, awaits = Haul(), self._call, self.is_batched, self.is_async
+        unpool = self._unpool
         for key in keys:
             if stopped():
                 break
             try:
                 sample = call([key] if is_batched else key)
-                haul.samples.append(await sample if awaits else sample)
+                if awaits:
+                    sample = await sample
+                if unpool.is_needed:
+                    sample = unpool(sample)
+                haul.samples.append(sample)
             except Exception as error:
                 haul.errors.append(self._excuse(error, f"sample {key!r}"))
             else:
@@ -97,7 +114,9 @@ class Fetcher:
     async def _together(self, keys: list[Any], stopped: Callable[[], bool]) -> Haul:
         try:
             samples = self._call(keys)
-            return Haul(keys, await samples if self.is_async else samples)
+            if self.is_async:
+                samples = await samples
+            return Haul(keys, self._unpool(samples) if self._unpool.is_needed else samples)
         except Exception as error:
             failure = error
         # Each sample is asked for alone, to learn which it was. If none fails alone, they all have.

@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from aiotensor._native.window import Window
 from aiotensor.data.convert import Convert, as_conversions
-from aiotensor.data.epoch import AsyncBatches, Batches, Epoch, Position
+from aiotensor.data.epoch import AsyncBatches, Batches, Epoch
 from aiotensor.data.order import Order, Uneven, as_key
+from aiotensor.data.position import Position
 from aiotensor.data.sources import Settings, open_source
 from aiotensor.errors import ClosedError
 from aiotensor.runtime import Runtime
@@ -78,10 +79,12 @@ class DataLoader:
             as_conversions(convert),
             sampler,
             collate,
-            None if concurrency is None else as_integer("DataLoader", "concurrency", concurrency, least=1),
+            None if concurrency is None else as_integer("DataLoader", "concurrency", concurrency, least=0),
             on_error is not None,
         )
         self._source = open_source(source, self._settings)
+        if concurrency == 0 and self._source.is_async:
+            raise ValueError("DataLoader: an async source runs in tasks, so concurrency must be at least 1")
         self._on_error = on_error
         self._position = Position(0)
         self._epochs: list[Epoch] = []
@@ -107,12 +110,13 @@ class DataLoader:
         if self._sampler_is_spent:
             raise RuntimeError("DataLoader: the sampler is spent, since an iterator gives one epoch only")
         self._sampler_is_spent = isinstance(sampler, Iterator)
-        last = self._position
-        position = Position(last.epoch, last.batch if last.restored else 0, last.restored)
-        window = Window(settings.engine, min(settings.prefetch, sys.maxsize), position.batch)
-        feed = self._source.feed(window, position.epoch, position.batch)
-        self._position = position
-        epoch = Epoch(window, feed, position, self._on_error)
+        position, length = self._position, self._source.length
+        position.settle()
+        first = position.batch if position.restored else 0
+        window = Window(settings.engine, min(settings.prefetch, sys.maxsize), first)
+        feed = self._source.feed(window, position.epoch, first)
+        batches = None if length is None else settings.order.batches(length)
+        epoch = Epoch(window, feed, position, batches, self._on_error)
         self._epochs = [earlier for earlier in self._epochs if not earlier.is_over()] + [epoch]
         return epoch
 
@@ -135,6 +139,7 @@ class DataLoader:
         """Go to the start of `epoch`. Setting the epoch that it is already in keeps a restored position."""
         if as_key("epoch", epoch) != self._position.epoch:
             self._position = Position(int(epoch))
+        self._position.rewind()
 
     # State
 

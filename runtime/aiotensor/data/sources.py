@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +20,7 @@ from aiotensor.data.fetch import Assembly, Fetcher, Haul
 from aiotensor.data.order import Keys, Order, Stretch
 from aiotensor.data.pipeline import Pipeline
 from aiotensor.data.pipeline.source import InPlace
+from aiotensor.data.unpooling import Unpooler
 
 Item = TypeVar("Item")
 
@@ -27,7 +28,7 @@ _ASYNC_SAMPLES = 16
 _ASYNC_BATCHES = 4
 
 # A pipeline's items are the numbers of the drafts that it has put in the window, in order, or None.
-# A plain iterator's are the same, and it never waits.
+# A plain iterator's are the same, and the consumer runs it: it never waits, unless concurrency is 0.
 Feed = Pipeline[int | None] | Iterator[int]
 
 
@@ -54,12 +55,25 @@ def _is_iterable_dataset(source: object) -> bool:
     return any(kind.__name__ == "IterableDataset" for kind in type(source).__mro__)
 
 
+def _in_the_consumer(window: Window, numbers: Iterable[int | None]) -> Iterator[int]:
+    try:
+        window.demand()
+        for number in numbers:
+            if number is not None:
+                yield number
+                window.demand()
+    except BaseException:
+        window.close()  # or, to a consumer that went on, the dead generator would pass for a finished epoch
+        raise
+
+
 class Source(ABC):
     is_async = False
 
     def __init__(self, settings: Settings, data: Any) -> None:
         self.settings = settings
         self._data = data
+        self._unpool = Unpooler(settings.collate is None)  # a user's `collate` gets the samples as they are
 
     @property
     def size(self) -> int | None:
@@ -120,7 +134,10 @@ class ColumnSource(IndexedSource):
             window.add(self._columns.draft(batch[0], batch[1][:]))
             return batch[0]
 
-        return self._ahead(self._jobs(self._batches(epoch, first)).map(draft))
+        batches = self._batches(epoch, first)
+        if self.settings.concurrency == 0:
+            return _in_the_consumer(window, (draft(batch) for batch in batches))
+        return self._ahead(self._jobs(batches).map(draft))
 
     def _feed_natively(self, window: Window, epoch: int, first: int) -> Iterator[int]:
         order, columns = self.settings.order, self._columns
@@ -138,7 +155,7 @@ class ColumnSource(IndexedSource):
 class DatasetSource(IndexedSource):
     def __init__(self, settings: Settings, dataset: Any) -> None:
         super().__init__(settings, dataset)
-        self._fetcher = fetcher = Fetcher(dataset, settings.skips)
+        self._fetcher = fetcher = Fetcher(dataset, settings.skips, self._unpool)
         self.is_async = fetcher.is_async
         usual = 1 if not self.is_async else _ASYNC_BATCHES if fetcher.is_batched else _ASYNC_SAMPLES
         self._concurrency = settings.concurrency or usual
@@ -171,7 +188,10 @@ class DatasetSource(IndexedSource):
                 haul = fetcher.fetch_now(assembly.keys(part), window.is_closed)
             return collate((assembly, part, haul))
 
-        jobs = self._jobs(self._parts_of(epoch, first), self._parts)
+        parts = self._parts_of(epoch, first)
+        if self.settings.concurrency == 0:
+            return _in_the_consumer(window, (fetch_and_collate(part) for part in parts))
+        jobs = self._jobs(parts, self._parts)
         if self.is_async:
             return self._ahead(jobs.map(fetch, self._concurrency).map(collate), self._parts)
         # One stage, so that its threads carry on while the consumer computes and the loop stands still.
@@ -208,7 +228,7 @@ class StreamSource(Source):
             return number
 
         def read_and_collate() -> Iterator[int | None]:
-            with closing(streams.steps(stream, order.step_size, window.is_closed)) as steps:
+            with closing(streams.steps(stream, order.step_size, self._unpool, window.is_closed)) as steps:
                 while True:
                     with self._reading:
                         step = next(steps, None)
@@ -217,8 +237,17 @@ class StreamSource(Source):
                     yield collate(step)
 
         if self.is_async:
-            return self._ahead(Pipeline(streams.async_steps(stream, order.step_size)).map(collate))
+            steps = streams.async_steps(stream, order.step_size, self._unpool)
+            return self._ahead(Pipeline(steps).map(collate))
+        if self.settings.concurrency == 0:
+            return _in_the_consumer(window, read_and_collate())
         return self._ahead(Pipeline(read_and_collate()))
+
+
+def _lists_npy_files(source: object) -> bool:
+    if not isinstance(source, list | tuple) or not source:
+        return False
+    return all(is_path(item) and str(item).lower().endswith(".npy") for item in source)
 
 
 def open_source(source: Any, settings: Settings) -> Source:
@@ -228,10 +257,16 @@ def open_source(source: Any, settings: Settings) -> Source:
         # With a collate of the user's, conversions apply to what it returns.
         conversions = settings.conversions if settings.collate is None else {}
         columns = Columns(settings.engine, source, conversions, settings.order.shuffle)
-        return (
-            ColumnSource(settings, columns) if settings.collate is None else DatasetSource(settings, columns)
+        if settings.collate is None:
+            return ColumnSource(settings, columns)
+        return DatasetSource(replace(settings, skips=False), columns)  # a bad file is not a bad sample
+    if settings.collate is None and _lists_npy_files(source):
+        raise TypeError(
+            "DataLoader: the source is a list of .npy paths. For the shards of a column, pass "
+            "{'name': paths}; for a sample in each file, pass a collate= that reads them"
         )
-    indexable = hasattr(source, "__getitem__") and (isinstance(source, Sized) or settings.sampler is not None)
+    has_samples = hasattr(source, "__getitem__") or hasattr(source, "__getitems__")
+    indexable = has_samples and (isinstance(source, Sized) or settings.sampler is not None)
     # torch's IterableDataset inherits a __getitem__ that only raises.
     if indexable and not _is_iterable_dataset(source):
         return DatasetSource(settings, source)

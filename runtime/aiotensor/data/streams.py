@@ -3,6 +3,8 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from typing import Any
 
+from aiotensor.data.unpooling import Unpooler
+
 
 def spent(stream: object) -> RuntimeError:
     return RuntimeError(
@@ -11,7 +13,9 @@ def spent(stream: object) -> RuntimeError:
     )
 
 
-def steps(stream: Iterable[Any], size: int, stopped: Callable[[], bool]) -> Generator[list[Any], None, None]:
+def steps(
+    stream: Iterable[Any], size: int, unpool: Unpooler, stopped: Callable[[], bool]
+) -> Generator[list[Any], None, None]:
     samples, step, done = iter(stream), [], 0
     if getattr(samples, "gi_frame", True) is None:
         raise spent(stream)
@@ -19,6 +23,8 @@ def steps(stream: Iterable[Any], size: int, stopped: Callable[[], bool]) -> Gene
         for sample in samples:
             if stopped():
                 return
+            if unpool.is_needed:
+                sample = unpool(sample)
             step.append(sample)
             if len(step) == size:
                 yield step
@@ -33,13 +39,15 @@ def steps(stream: Iterable[Any], size: int, stopped: Callable[[], bool]) -> Gene
         yield step
 
 
-async def async_steps(stream: AsyncIterable[Any], size: int) -> AsyncGenerator[list[Any], None]:
+async def async_steps(
+    stream: AsyncIterable[Any], size: int, unpool: Unpooler
+) -> AsyncGenerator[list[Any], None]:
     samples, step, done = aiter(stream), [], 0
     if getattr(samples, "ag_frame", True) is None:
         raise spent(stream)
     try:
         while True:
-            step.append(await anext(samples))
+            step.append(unpool(await anext(samples)) if unpool.is_needed else await anext(samples))
             if len(step) == size:
                 yield step
                 step, done = [], done + size
