@@ -1,6 +1,7 @@
 """The loader over columns: order, values, memory, and what it leaves behind."""
 
 import asyncio
+import itertools
 import json
 import os
 import threading
@@ -154,14 +155,42 @@ async def test_taking_every_batch_finishes_an_epoch(rt, kept):
             assert loader.epoch == number + 1
 
 
+def place(loader):
+    return loader.epoch, loader.state_dict()["batch"]
+
+
+def take(batches, count):
+    assert len(list(itertools.islice(batches, count))) == count
+
+
 def test_a_peek_inside_a_loop_does_not_lose_its_place(rt):
-    loader = counting(rt, 6, 2)
+    loader = counting(rt, 8, 2)
     for number in range(2):
         for delivered, _ in enumerate(loader, 1):
-            if delivered < 3:
-                next(iter(loader))
-            assert (loader.epoch, loader.state_dict()["batch"]) == (number, delivered)
-    assert loader.epoch == 2
+            take(loader, 1)
+            take(loader, 2 if delivered == 3 else 1)
+            assert place(loader) == (number, delivered)
+        assert place(loader) == (number + 1, 0)
+
+
+@pytest.mark.parametrize(("taken", "after"), [(1, (0, 1)), (4, (0, 4)), (6, (1, 0))])
+def test_a_peek_that_is_kept_does_not_take_the_place_of_a_later_loop(rt, taken, after):
+    loader = counting(rt, 12, 2)
+    kept = iter(loader)
+    next(kept)
+    take(loader, taken)
+    assert place(loader) == after
+    del kept
+    assert place(loader) == after
+
+
+def test_a_loop_that_is_kept_does_not_undo_set_epoch(rt):
+    loader = counting(rt, 6, 2)
+    kept = iter(loader)
+    take(kept, 3)
+    loader.set_epoch(0)
+    take(loader, 1)
+    assert place(loader) == (0, 1)
 
 
 def test_a_loop_that_is_kept_from_an_earlier_epoch_does_not_move_the_loader(rt):
@@ -169,7 +198,7 @@ def test_a_loop_that_is_kept_from_an_earlier_epoch_does_not_move_the_loader(rt):
     kept = iter(loader)
     next(kept)
     assert len(list(loader)) == 3 and len(list(kept)) == 2
-    assert (loader.epoch, loader.state_dict()["batch"]) == (1, 0)
+    assert place(loader) == (1, 0)
 
 
 @pytest.mark.parametrize("taken", [1, 3])
@@ -180,7 +209,7 @@ def test_setting_the_same_epoch_goes_to_its_start(rt, taken):
         next(batches)
     loader.set_epoch(0)
     del batches
-    assert (loader.epoch, loader.state_dict()["batch"]) == (0, 0)
+    assert place(loader) == (0, 0)
 
 
 async def test_an_abandoned_epoch_starts_again(rt):

@@ -11,7 +11,7 @@ from aiotensor._native.tracing import note_loader_wait
 from aiotensor._native.window import Draft, Window
 from aiotensor.data.blocking import GRACE, BlockingReader
 from aiotensor.data.pipeline import Pipeline
-from aiotensor.data.position import Position
+from aiotensor.data.position import Place, Position
 from aiotensor.data.sources import Feed
 
 # A timer needs two turns of the loop to wake its task, and the promise is one millisecond.
@@ -27,7 +27,7 @@ class Epoch:
         window: Window,
         feed: Feed,
         position: Position,
-        batches: int | None,
+        place: Place,
         on_error: Callable[[Exception], object] | None,
     ) -> None:
         self._window = window
@@ -36,7 +36,7 @@ class Epoch:
         self._loop: asyncio.AbstractEventLoop | None = None  # where the pipeline runs under `async for`
         self._reader: BlockingReader | None = None  # what runs it under plain `for`
         self._position = position
-        self._token = position.enter(batches)
+        self._place = place
         self._on_error = on_error
         self._turn_ends = 0.0
         self._is_awaited = False
@@ -45,7 +45,7 @@ class Epoch:
         """The draft of the next batch, or None at the end."""
         if number is None:
             if not self._window.closed:
-                self._position.finish(self._token)
+                self._position.finish(self._place)
             return None
         draft = self._window.take(number)
         if draft is not None and self._on_error is not None:
@@ -61,7 +61,7 @@ class Epoch:
         views = self._window.hand_over()
         if views is None:
             return _NO_BATCH
-        self._position.advance(self._token, draft.number + 1)
+        self._position.advance(self._place, draft.number + 1)
         if draft.assemble is None:
             return _NO_BATCH
         note_loader_wait(self._window.engine, perf_counter() - asked, draft.number)
@@ -131,7 +131,7 @@ class Epoch:
     def stop(self) -> None:
         """Begin the cleanup, from any thread."""
         self._window.close()
-        self._position.leave(self._token)
+        self._position.leave(self._place)
         if self._reader is not None:
             self._reader.stop()
         elif self._pipeline is not None:

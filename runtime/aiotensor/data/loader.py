@@ -111,12 +111,11 @@ class DataLoader:
             raise RuntimeError("DataLoader: the sampler is spent, since an iterator gives one epoch only")
         self._sampler_is_spent = isinstance(sampler, Iterator)
         position, length = self._position, self._source.length
-        position.settle()
-        first = position.batch if position.restored else 0
+        number, first = position.upcoming()
         window = Window(settings.engine, min(settings.prefetch, sys.maxsize), first)
-        feed = self._source.feed(window, position.epoch, first)
+        feed = self._source.feed(window, number, first)
         batches = None if length is None else settings.order.batches(length)
-        epoch = Epoch(window, feed, position, batches, self._on_error)
+        epoch = Epoch(window, feed, position, position.enter(number, first, batches), self._on_error)
         self._epochs = [earlier for earlier in self._epochs if not earlier.is_over()] + [epoch]
         return epoch
 
