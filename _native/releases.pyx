@@ -55,7 +55,9 @@ cdef void wake_python() noexcept nogil:
 
 
 cdef void note_stall(double since) noexcept nogil:
-    if releases.last_collection < since + PATIENCE <= now() and releases.next_collection <= now():
+    # Again each time that the stall has doubled, since what holds the memory may become garbage later.
+    cdef double due = since + max(PATIENCE, 2 * (releases.last_collection - since))
+    if max(due, releases.next_collection) <= now():
         releases.last_collection = now()
         releases.collects = True
         releases.waiting.store(True)

@@ -238,6 +238,24 @@ async def test_a_waiter_gets_the_memory_that_only_a_handled_error_holds(limited,
         gc.set_threshold(*thresholds)
 
 
+def test_memory_that_becomes_garbage_during_the_wait_is_found_too(make_runtime):
+    rt, thresholds = make_runtime("cpu", host_limit=16, memory_timeout=None), gc.get_threshold()
+    held = [[rt.zeros(4)]]
+    held[0].append(held[0])
+
+    def let_go(phase, _):
+        if phase == "stop":
+            held.clear()
+
+    gc.set_threshold(0)
+    gc.callbacks.append(let_go)
+    try:
+        assert rt.full(4, 7).numpy().wait().tolist() == [7] * 4
+    finally:
+        gc.callbacks.remove(let_go)
+        gc.set_threshold(*thresholds)
+
+
 class Worded(Exception):
     def __init__(self, shard):
         super().__init__(f"bad shard {shard}")
