@@ -188,8 +188,10 @@ def test_python_numbers_are_read_exactly(rt):
 
 def test_lists_lose_nothing_in_silence(rt):
     assert values(rt.tensor([2**63 + 1, 5])) == [2**63 + 1, 5]
-    assert rt.tensor([2.0**63, 5]).dtype == np.float64
-    for arguments in ([2**63, -1],), (range(254, 258), "uint8"):
+    assert values(rt.tensor([[np.uint64(2**60 + 1), 0]])) == [[2**60 + 1, 0]]
+    assert values(rt.tensor([np.uint64(2**60 + 1), np.int8(-1)])) == [2**60 + 1, -1]
+    assert rt.tensor([2.0**63, 5]).dtype == rt.tensor([2**63, 5.0]).dtype == np.float64
+    for arguments in ([2**63, -1],), ([2**63, np.int8(-1)],), (range(254, 258), "uint8"):
         with pytest.raises(ValueError, match="out of bounds"):
             rt.tensor(*arguments)
     with pytest.raises(TypeError, match="mask"):

@@ -78,6 +78,7 @@ def test_wrong_samples_raise_at_the_call(limited):
         (ValueError, "does not fit in uint8", [np.zeros(1, "uint8")], -1),
         (TypeError, "one number", [[1]], [0]),
         (TypeError, "not supported", ["text"], None),
+        (TypeError, "got dict; pass its values", {0: [5], 1: [6]}, None),
         (at.OutOfMemoryError, "never fit", [np.zeros(100)] * 2, None),
     ]:
         with pytest.raises(error, match=message):

@@ -1,6 +1,6 @@
 """Operations that copy several pieces at once: picked rows, and stacked samples."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,8 @@ def plan_rows(plan: Plan, target: View, source: View | Array, index: Any, source
 
 
 def _as_samples(engine: Engine, given: Iterable[Any]) -> list[View | Array]:
+    if isinstance(given, Mapping):
+        raise TypeError(f"stack: needs a list of samples, got {type(given).__name__}; pass its values()")
     # An empty list has no dtype, nor a shape for its rows, so it takes those of the other samples.
     sources = [
         None if isinstance(sample, list | tuple) and not sample else as_source("stack", engine, sample)

@@ -19,11 +19,20 @@ def read_list(operation: str, data: Any, dtype: DType | None = None) -> Array:
         return _read_as(operation, data, dtype)
     if dtype is not None and guess.dtype.kind == "O" and _are_all(guess, int | float):
         return _read_as(operation, data, np.dtype(np.float64))  # they have more than 64 bits
-    # NumPy makes floats of integers that lie on both sides of 2**63.
-    may_be_rounded = dtype is None and guess.dtype == np.float64 and guess.max(initial=0) >= 2**63
-    if may_be_rounded and _are_all(np.asarray(data, object), int):
-        return _read_as(operation, data, np.dtype(np.uint64))
+    # NumPy makes floats of signed integers that meet a uint64, or a number that needs one.
+    if dtype is None and guess.dtype == np.float64 and guess.size and _starts_with_an_integer(data):
+        items = np.asarray(data, object)
+        if _are_all(items, int | np.integer):
+            integers = list(map(int, items.flat))
+            exact = np.dtype(np.int64 if min(integers) < 0 and max(integers) < 2**63 else np.uint64)
+            return _read_as(operation, integers, exact).reshape(guess.shape)
     return guess
+
+
+def _starts_with_an_integer(data: Any) -> bool:
+    while isinstance(data, list | tuple | range):
+        data = data[0]
+    return np.asarray(data).dtype.kind in "biu"
 
 
 def _are_all(items: Array, kinds: Any) -> bool:
