@@ -105,6 +105,16 @@ async def test_samples_that_are_tensors_do_not_wait_in_the_pool(limited, kind, m
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+async def test_nor_do_those_after_a_sample_that_is_an_array(limited, kind, monkeypatch):
+    rt, seen = limited(2 * BATCH, memory_timeout=20), []
+    monkeypatch.setattr(Rows, "__getitem__", lambda _, i: (np if i == 9 else rt).full(ROW, i, "uint8"))
+    async for batch in at.DataLoader(rt, kind(60), 2):
+        seen += (await batch.numpy())[:, 0].tolist()
+        del batch
+    assert seen == list(range(60))
+
+
+@pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("room", [2, 4])
 def test_prefetch_gives_way_to_the_consumer(limited, kind, room):
     rt = limited(room * BATCH, memory_timeout=20)

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import dataclasses
 import enum
 import json
 import sqlite3
@@ -448,7 +449,30 @@ def test_a_collate_may_pad_and_return_anything(rt):
     assert batch["ids"].sync_status is at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "bfloat16"])
+def test_tensors_in_a_field_that_comes_as_a_list_stay_tensors(rt, dtype):
+    def make(index):
+        return {"objects": [{"box": rt.full(2, index, dtype)}], "crops": [[rt.full((), 7, dtype)]] * index}
+
+    batch = only_batch(rt, [make(0), make(1)])
+    boxes = [objects[0]["box"] for objects in batch["objects"]]
+    tensors = [*boxes, batch["crops"][1][0][0]]
+    assert {(type(tensor), tensor.dtype.name) for tensor in tensors} == {(at.Tensor, dtype)}
+    assert [values(tensor) for tensor in tensors] == [[0, 0], [1, 1], 7]
+
+
 # Errors
+
+
+@pytest.mark.parametrize("concurrency", [0, 1])
+@pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])
+async def test_a_collate_cannot_pass_for_the_end_of_the_epoch(rt, concurrency, stop):
+    def collate(_):
+        raise stop
+
+    with pytest.raises(RuntimeError) as caught:
+        await anext(aiter(at.DataLoader(rt, Plain(4), 2, collate=collate, concurrency=concurrency)))
+    assert type(caught.value.__cause__) is stop
 
 
 @pytest.mark.parametrize("kind", DATASETS + STREAMS)
@@ -460,6 +484,29 @@ async def test_a_failing_sample_raises_its_own_error_in_its_place(rt, kind):
     assert seen == list(range(8))
     assert (caught.value.args, caught.value.__notes__) == ((9,), ["while loading sample 9"])
     assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (0, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class FrozenError(Exception):
+    what: object
+
+
+def raise_frozen(what):
+    raise FrozenError(what)
+
+
+@pytest.mark.parametrize("kind", DATASETS + STREAMS)
+async def test_an_error_that_takes_no_attributes_is_still_the_one_raised(rt, kind):
+    with pytest.raises(FrozenError) as caught:
+        await anext(aiter(at.DataLoader(rt, kind(4, raise_frozen), 2)))
+    assert (caught.value.what, caught.value.__notes__) == (0, ["while loading sample 0"])
+
+
+@pytest.mark.parametrize("concurrency", [0, 1])
+def test_so_is_one_from_collate(rt, concurrency):
+    with pytest.raises(FrozenError) as caught:
+        list(at.DataLoader(rt, Plain(4), 2, collate=raise_frozen, concurrency=concurrency))
+    assert (caught.value.what, caught.value.__notes__) == ([0, 1], ["while collating the samples [0, 1]"])
 
 
 @pytest.mark.parametrize("kind", DATASETS)

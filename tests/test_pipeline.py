@@ -420,6 +420,17 @@ class TestErrors:
         pipeline = Pipeline(range(9)).map(failing_at(2), 3, on_error=handler(lambda _: {}["stop"]))
         assert (await collect_until(KeyError, pipeline))[0] == [0, 1]
 
+    async def test_on_error_may_raise_an_error_that_takes_no_attributes(self):
+        @dataclasses.dataclass(frozen=True)
+        class Frozen(Exception):
+            pass
+
+        def give_up(_):
+            raise Frozen
+
+        items, raised = await collect_until(Frozen, Pipeline(range(9)).map(failing_at(2), on_error=give_up))
+        assert items == [0, 1] and raised.__context__ is not None
+
     @every_call
     @pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration, asyncio.CancelledError])
     async def test_errors_that_look_like_an_ending_are_wrapped(self, kind, error):

@@ -11,12 +11,13 @@ import numpy as np
 from aiotensor import exchange
 from aiotensor._native.columns import Column, ColumnGather, Itinerary
 from aiotensor._native.engine import Engine
-from aiotensor._native.view import View
+from aiotensor._native.view import View, wrap_array
 from aiotensor._native.window import Draft, Window
 from aiotensor.data import torch_samples
 from aiotensor.data.convert import Conversions, check_fields, make_column
 from aiotensor.data.fetch import Haul
-from aiotensor.data.unpooling import Arriving
+from aiotensor.data.notes import add_note
+from aiotensor.data.unpooling import Arriving, Unpooler, replaced
 from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError
 from aiotensor.events import WaitEvent
@@ -97,11 +98,14 @@ def _assembler(build: Builder) -> Callable[[list[View]], Any]:
 class Collation:
     """Walks samples, or what the user's `collate` made of them, and makes a column of each numeric field."""
 
-    def __init__(self, engine: Engine, window: Window, conversions: Conversions, keys: Sequence[Any]) -> None:
+    def __init__(
+        self, engine: Engine, window: Window, conversions: Conversions, keys: Sequence[Any], unpooled: bool
+    ) -> None:
         self._engine = engine
         self._window = window
         self._conversions = conversions
         self._keys = keys
+        self._unpooled = unpooled
         self.fields: list[Hashable] = []
         self.columns: list[Column] = []
         self.counts: list[int] = []
@@ -130,6 +134,9 @@ class Collation:
         # A draft must hold no pooled memory until it is submitted, or it could not give way.
         self.pooled_bytes += source.nbytes
         return self._wait_for(Tensor(source).numpy())
+
+    def _as_tensor(self, arriving: Arriving) -> Tensor:
+        return Tensor(wrap_array(self._engine, self._wait_for(arriving.event)))
 
     def _wait_for(self, values: WaitEvent[Array]) -> Array:
         while not self._window.closed:
@@ -188,7 +195,8 @@ class Collation:
         # Or a field would be a tensor or a list depending on which sample came first.
         if set(map(type, values)) != {str}:
             self._require(path, values, lambda value: not _is_numeric(value))
-        return _constant_builder(list(values))
+        listed = list(values)
+        return _constant_builder(replaced(listed, Arriving, self._as_tensor) if self._unpooled else listed)
 
     def adopt(self, value: Any, path: Path = ()) -> Builder:
         """The arrays in a finished batch become tensors; all else stays as it is."""
@@ -222,12 +230,18 @@ class Collator:
     """Fills one epoch's window with drafts. It is called on threads, and may block them."""
 
     def __init__(
-        self, engine: Engine, window: Window, conversions: Conversions, collate: Callable[[Any], Any] | None
+        self,
+        engine: Engine,
+        window: Window,
+        conversions: Conversions,
+        collate: Callable[[Any], Any] | None,
+        unpool: Unpooler,
     ) -> None:
         self._engine = engine
         self._window = window
         self._conversions = conversions
         self._collate = collate
+        self._unpool = unpool
         self._pooled_bytes = 0  # the most that `collate` has taken from the runtime for a batch
 
     def add(self, number: int, haul: Haul) -> None:
@@ -235,7 +249,9 @@ class Collator:
             self._window.wait_for_room(number, self._pooled_bytes)
         if self._window.closed:
             return
-        collation = Collation(self._engine, self._window, self._conversions, haul.keys)
+        collation = Collation(
+            self._engine, self._window, self._conversions, haul.keys, self._unpool.has_moved
+        )
         assemble = _assembler(self._walk(collation, haul)) if haul.keys else None
         self._pooled_bytes = max(self._pooled_bytes, collation.pooled_bytes)
         self._window.add(Draft(number, collation.gathers(), 0, collation.counts, assemble, haul.errors))
@@ -247,7 +263,7 @@ class Collator:
             try:
                 batch = self._collate(samples)
             except Exception as error:
-                error.add_note(f"while collating the samples {haul.keys!r:.200}")
+                add_note(error, f"while collating the samples {haul.keys!r:.200}")
                 raise
             build = collation.adopt(batch)
         elif (

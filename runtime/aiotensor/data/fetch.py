@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from typing import Any
 
+from aiotensor.data.notes import add_note
 from aiotensor.data.order import Keys
 from aiotensor.data.pipeline.map import is_async
 from aiotensor.data.unpooling import Unpooler
@@ -87,7 +88,7 @@ class Fetcher:
         if isinstance(error, StopIteration | StopAsyncIteration):  # it would pass for the end of the epoch
             cause, error = error, RuntimeError(f"DataLoader: the dataset raised {type(error).__name__}")
             error.__cause__ = cause
-        error.add_note(f"while loading {what}")
+        add_note(error, f"while loading {what}")
         if not self._skips:
             raise error
         return error

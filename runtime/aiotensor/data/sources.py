@@ -62,8 +62,10 @@ def _in_the_consumer(window: Window, numbers: Iterable[int | None]) -> Iterator[
             if number is not None:
                 yield number
                 window.demand()
-    except BaseException:
+    except BaseException as error:
         window.close()  # or, to a consumer that went on, the dead generator would pass for a finished epoch
+        if isinstance(error, StopAsyncIteration):  # and so would this
+            raise RuntimeError("DataLoader: the source or collate raised StopAsyncIteration") from error
         raise
 
 
@@ -93,7 +95,8 @@ class Source(ABC):
         return pipeline.prefetch(self.settings.prefetch * parts) if self.settings.prefetch else pipeline
 
     def _collator(self, window: Window) -> Collator:
-        return Collator(self.settings.engine, window, self.settings.conversions, self.settings.collate)
+        settings = self.settings
+        return Collator(settings.engine, window, settings.conversions, settings.collate, self._unpool)
 
 
 class IndexedSource(Source):

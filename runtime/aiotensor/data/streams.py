@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable
 from typing import Any
 
+from aiotensor.data.notes import add_note
 from aiotensor.data.unpooling import Unpooler
 
 
@@ -30,7 +31,7 @@ def steps(
                 yield step
                 step, done = [], done + size
     except Exception as error:
-        error.add_note(f"while loading sample {done + len(step)}")
+        add_note(error, f"while loading sample {done + len(step)}")
         raise
     finally:
         if isinstance(samples, Generator):
@@ -54,7 +55,7 @@ async def async_steps(
     except StopAsyncIteration:
         pass
     except Exception as error:
-        error.add_note(f"while loading sample {done + len(step)}")
+        add_note(error, f"while loading sample {done + len(step)}")
         raise
     finally:
         # An iterator that is the user's own object, such as a connection, is theirs to close.

@@ -1,14 +1,16 @@
 """Takes samples out of pooled memory as they are fetched. There they could not give way to their batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from aiotensor.dtypes import Array
 from aiotensor.events import WaitEvent
 from aiotensor.tensor import Tensor
+
+Leaf = TypeVar("Leaf")
 
 
 class Arriving(np.ndarray[Any, Any]):
@@ -17,16 +19,21 @@ class Arriving(np.ndarray[Any, Any]):
     event: WaitEvent[Array]
 
 
-def _unpooled(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        out = np.empty(value.shape, value.dtype)
-        arriving = out.view(Arriving)
-        arriving.event = value.numpy(out)
-        return arriving
+def _send_for(tensor: Tensor) -> Arriving:
+    out = np.empty(tensor.shape, tensor.dtype)
+    arriving = out.view(Arriving)
+    arriving.event = tensor.numpy(out)
+    return arriving
+
+
+def replaced(value: Any, kind: type[Leaf], replace: Callable[[Leaf], object]) -> Any:
+    """`value` with every `kind` in it replaced, or `value` itself if it has none."""
+    if isinstance(value, kind):
+        return replace(value)
     if not isinstance(value, Mapping | tuple | list):
         return value
     parts = list(value.values() if isinstance(value, Mapping) else value)
-    moved = [_unpooled(part) for part in parts]
+    moved = [replaced(part, kind, replace) for part in parts]
     if all(map(is_, parts, moved)):
         return value
     if isinstance(value, Mapping):
@@ -36,9 +43,13 @@ def _unpooled(value: Any) -> Any:
 
 class Unpooler:
     def __init__(self, is_needed: bool) -> None:
-        self.is_needed = is_needed  # until a sample shows that the source gives no tensors
+        self.is_needed = is_needed  # unless the first sample has no tensor
+        self.has_moved = False
 
     def __call__(self, sample: Any) -> Any:
-        moved = _unpooled(sample)
-        self.is_needed = moved is not sample
+        moved = replaced(sample, Tensor, _send_for)
+        if moved is not sample:
+            self.has_moved = self.is_needed = True
+        elif not self.has_moved:
+            self.is_needed = False
         return moved

@@ -129,7 +129,7 @@ class Map(Stage):
                     outcome = self._on_error(error)
                 except BaseException as raised:
                     if raised is not error and raised.__context__ is None:
-                        raised.__context__ = error
+                        object.__setattr__(raised, "__context__", error)  # its class may be frozen
                     error = deliverable(raised, f"on_error of {self.name}")
                 else:
                     job.skipped = True
