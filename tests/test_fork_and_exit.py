@@ -90,15 +90,15 @@ def test_raising_inside_a_lease_with_work_pending_exits_with_that_error(device):
     assert status == 1 and "KeyError: 'mine'" in errors
 
 
-@pytest.mark.parametrize("wait", ["held.wait()", "at.run(main())"])
+@pytest.mark.parametrize("wait", ["print(flush=True); held.wait()", "at.run(main())"])
 def test_ctrl_c_ends_a_wait_and_the_process(device, wait):
     program = f"""
         import signal
         signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
         async def main():
+            print(flush=True)  # no sooner: Ctrl-C while asyncio's Runner starts may become a CancelledError
             await held
         leave_work_pending()
-        print(flush=True)
         {wait}
     """
     process = start(device, program)
