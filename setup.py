@@ -6,6 +6,7 @@ from pathlib import Path
 
 from Cython.Build import cythonize
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 # Cython finds a .pxd by its package path, so the sources are named through the link in runtime/.
 NATIVE = Path("runtime/aiotensor/_native")
@@ -34,10 +35,12 @@ def extension(source: Path) -> Extension:
     )
 
 
-if __name__ == "__main__":
-    setup(
-        ext_modules=cythonize(
-            [extension(source) for source in sorted(NATIVE.rglob("*.pyx"))],
+class TranslateAndBuild(build_ext):
+    """Cython runs only here, so that making an sdist or reading the metadata does not wait for it."""
+
+    def run(self) -> None:
+        translations = cythonize(
+            self.extensions,
             build_dir="build/cython",
             include_path=["runtime"],
             nthreads=JOBS,
@@ -49,6 +52,15 @@ if __name__ == "__main__":
                 "auto_pickle": False,
                 "c_string_encoding": "utf-8",
             },
-        ),
+        )
+        for module, translated in zip(self.extensions, translations, strict=True):
+            vars(module).update(vars(translated))  # in place, since setuptools has noted these objects
+        super().run()
+
+
+if __name__ == "__main__":
+    setup(
+        ext_modules=[extension(source) for source in sorted(NATIVE.rglob("*.pyx"))],
+        cmdclass={"build_ext": TranslateAndBuild},
         options={"build_ext": {"parallel": JOBS}},
     )

@@ -225,6 +225,7 @@ def test_a_failed_range_does_not_keep_its_own_tensor_through_its_error(rt, fail)
     assert rt.stats().host.in_use == 0
 
 
+@pytest.mark.parametrize("device", ["cpu"])  # each stall lasts seconds, and no device takes part
 @pytest.mark.parametrize("blocks", [False, True])
 async def test_a_waiter_gets_the_memory_that_only_a_handled_error_holds(limited, blocks):
     rt, thresholds = limited(16, memory_timeout=None), gc.get_threshold()
@@ -238,8 +239,9 @@ async def test_a_waiter_gets_the_memory_that_only_a_handled_error_holds(limited,
         gc.set_threshold(*thresholds)
 
 
-def test_memory_that_becomes_garbage_during_the_wait_is_found_too(make_runtime):
-    rt, thresholds = make_runtime("cpu", host_limit=16, memory_timeout=None), gc.get_threshold()
+@pytest.mark.parametrize("device", ["cpu"])
+def test_memory_that_becomes_garbage_during_the_wait_is_found_too(limited):
+    rt, thresholds = limited(16, memory_timeout=None), gc.get_threshold()
     held = [[rt.zeros(4)]]
     held[0].append(held[0])
 
