@@ -38,6 +38,8 @@ def extension(source: Path) -> Extension:
 class TranslateAndBuild(build_ext):
     """Cython runs only here, so that making an sdist or reading the metadata does not wait for it."""
 
+    command_name = "build_ext"  # or an editable build finds no options for it, and uses one core
+
     def run(self) -> None:
         translations = cythonize(
             self.extensions,
