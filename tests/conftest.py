@@ -21,7 +21,14 @@ from aiotensor.backends import open_backend
 DEVICES = os.environ.get("AIOTENSOR_TEST_DEVICES", "cpu,emulated,stand-in,opencl:0").split(",")
 
 # PyTorch's CPU build is not on offer for every Python.
-NEED_TORCH = ["example_distributed", "example_server", "exchange_libraries", "loader_sources"]
+NEED_TORCH = [
+    "example_distributed",
+    "example_server",
+    "exchange_libraries",
+    "loader_errors",
+    "loader_samples",
+    "loader_sources",
+]
 collect_ignore = [] if importlib.util.find_spec("torch") else [f"test_{name}.py" for name in NEED_TORCH]
 
 

@@ -1,9 +1,7 @@
-"""The loader over Python sources: what the batches hold, in what order, and what an error does."""
+"""The loader over each kind of Python source: its order, and how it resumes."""
 
 import asyncio
 import collections
-import dataclasses
-import enum
 import json
 import sqlite3
 import threading
@@ -14,87 +12,20 @@ import torch
 from torch.utils import data
 
 import aiotensor as at
-
-Pair = collections.namedtuple("Pair", "x y")
-
-
-class Plain:
-    def __init__(self, count, make=lambda index: index):
-        self.count, self.make = count, make
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        return self.make(index)
-
-
-class Async(Plain):
-    async def __getitem__(self, index):
-        for _ in range(-index % 3):  # so that later samples overtake earlier ones
-            await asyncio.sleep(0)
-        return self.make(index)
-
-
-class Batched(Plain):
-    def __getitems__(self, indices):
-        return [self.make(index) for index in indices]
-
-
-class AsyncBatched(Plain):
-    async def __getitems__(self, indices):
-        await asyncio.sleep(0)
-        return [self.make(index) for index in indices]
-
-
-class Stream(data.IterableDataset):
-    def __init__(self, count, make=lambda index: index):
-        self.count, self.make = count, make
-
-    def __iter__(self):
-        return (self.make(index) for index in range(self.count))
-
-
-class AsyncStream:
-    def __init__(self, count, make=lambda index: index):
-        self.count, self.make = count, make
-
-    async def __aiter__(self):
-        for index in range(self.count):
-            yield self.make(index)
-
-
-DATASETS = [Plain, Async, Batched, AsyncBatched]
-STREAMS = [Stream, AsyncStream]
-
-
-def values(batch):
-    if isinstance(batch, at.Tensor):
-        return batch.numpy().wait().tolist()
-    if isinstance(batch, torch.Tensor):
-        return batch.tolist()
-    if isinstance(batch, dict):
-        return {key: values(part) for key, part in batch.items()}
-    return [values(part) for part in batch] if isinstance(batch, tuple | list) else batch
-
-
-async def epoch(loader):
-    return [values(batch) async for batch in loader]
-
-
-def only_batch(rt, samples, **options):
-    (batch,) = at.DataLoader(rt, samples, len(samples), **options)
-    return batch
-
-
-def failing(*bad, error=KeyError):
-    def make(index):
-        if index in bad:
-            raise error(index)
-        return index
-
-    return make
-
+from python_sources import (
+    DATASETS,
+    STREAMS,
+    Async,
+    AsyncBatched,
+    AsyncStream,
+    Batched,
+    Plain,
+    Stream,
+    epoch,
+    failing,
+    only_batch,
+    values,
+)
 
 # Kinds of source
 
@@ -342,244 +273,6 @@ def test_getitems_may_give_a_finished_batch(rt):
     assert values(list(at.DataLoader(rt, Whole(4, failing(1)), 4, **options))) == [[[0, 2, 3], "tag"]]
     with pytest.raises(ValueError, match="gave a tuple of 2 for 4 indices"):
         list(at.DataLoader(rt, Whole(4), 4))
-
-
-# Samples
-
-
-def test_batches_follow_the_samples(rt):
-    def sample(i):
-        return {
-            "pair": Pair(np.full(2, i), f"n{i}"),
-            "deep": ({"ids": [i, 7]}, [np.ones(1), i]),
-            "none": None,
-        }
-
-    batch = only_batch(rt, [sample(0), sample(1)])
-    assert (type(batch["pair"]), type(batch["deep"]), type(batch["deep"][1])) == (Pair, tuple, list)
-    assert isinstance(batch["deep"][0]["ids"], at.Tensor)
-    assert values(batch) == {
-        "pair": [[[0, 0], [1, 1]], ["n0", "n1"]],
-        "deep": [{"ids": [[0, 7], [1, 7]]}, [[[1], [1]], [0, 1]]],
-        "none": [None, None],
-    }
-
-
-@pytest.mark.parametrize(
-    ("samples", "dtype", "expected"),
-    [
-        ([True, False], "bool", [True, False]),
-        ([1, 2.5], "float64", [1, 2.5]),
-        (list(enum.IntEnum("Label", "cat dog")), "int64", [1, 2]),
-        ([np.float16(1), np.float16(2)], "float16", [1, 2]),
-        ([np.array(1, "u1"), np.uint8(2)], "uint8", [1, 2]),
-        ([[[1], [2]], [[3], [4.5]]], "float64", [[[1], [2]], [[3], [4.5]]]),
-        ([np.arange(4)[::-2], torch.arange(4)[::2]], "int64", [[3, 1], [0, 2]]),
-        ([np.arange(2, dtype=">i4")] * 2, "int32", [[0, 1]] * 2),
-        ([torch.arange(4).reshape(2, 2).T], "int64", [[[0, 2], [1, 3]]]),
-        ([torch.ones(1, dtype=torch.bfloat16)] * 2, "bfloat16", [[1], [1]]),
-        ([torch.ones(1, requires_grad=True)] * 2, "float32", [[1], [1]]),
-        ([torch.tensor([1j]), torch.tensor([1j]).conj()], "complex64", [[1j], [-1j]]),
-        ([torch.ones(1), torch.tensor([1j]).conj().imag], "float32", [[1], [-1]]),
-        ([torch.ones(0)] * 2, "float32", [[], []]),
-        ([np.ones(0, "f4")] * 2, "float32", [[], []]),
-    ],
-)
-def test_numbers_and_arrays_of_any_kind_are_stacked(rt, samples, dtype, expected):
-    batch = only_batch(rt, samples)
-    assert (batch.dtype.name, values(batch)) == (dtype, expected)
-
-
-def test_tensors_that_only_the_batch_keeps_alive_are_gathered_and_converted(rt):
-    source = Plain(600, lambda index: torch.full((3, 200), index, dtype=torch.int16))
-    batches = at.DataLoader(rt, source, 300, convert=at.Convert("float32", scale=2))
-    gathered = np.concatenate([batch.numpy().wait() for batch in batches])
-    assert gathered.shape == (600, 3, 200) and (2 * np.arange(600) == gathered.T).all()
-
-
-def test_samples_may_be_the_runtimes_own_tensors(rt):
-    assert values(only_batch(rt, [rt.full(2, i, on_device=bool(i)) for i in range(2)])) == [[0, 0], [1, 1]]
-
-
-def test_what_is_not_numeric_comes_as_lists(rt):
-    samples = [("a", b"x", ["two", "words"], np.str_("p")), ("b", b"y", [], np.str_("q"))]
-    assert only_batch(rt, samples) == (["a", "b"], [b"x", b"y"], [["two", "words"], []], ["p", "q"])
-
-
-def test_convert_names_fields_by_key_position_or_path(rt):
-    half = at.Convert("float16", scale=0.5)
-    samples = [(np.full(1, i, "u1"), {"w": i}) for i in (2, 4)]
-    batch = only_batch(rt, samples, convert={0: half, (1, "w"): half})
-    assert (batch[0].dtype, values(batch)) == ("float16", [[[1], [2]], {"w": [1, 2]}])
-    assert values(only_batch(rt, [2, 4], convert=half, collate=np.array)) == [1, 2]
-    with pytest.raises(ValueError, match="convert names 'x', but the numeric fields are"):
-        only_batch(rt, samples, convert={"x": half})
-
-
-@pytest.mark.parametrize(
-    ("usual", "odd", "message"),
-    [
-        (np.ones(2), np.ones(3), r"sample 3 has shape \(3,\) .*sample 2 has shape \(2,\)"),
-        (torch.ones(2), torch.ones(2).double(), "sample 3 has .*float64, but sample 2 has .*float32"),
-        (np.float32(1), np.int8(1), "sample 3 has .*int8, but sample 2 has .*float32"),
-        ([1, 2], [1], r"sample 3 has shape \(1,\) .*sample 2 has shape \(2,\).*pass collate="),
-        ([1, 2], [], "sample 3 has a list of 0"),
-        ([[1], [2]], [[1], [2, 3]], "lists of uneven length"),
-        (1, None, "sample 3 has NoneType None, but sample 2 has int 1"),
-        (None, 1, "sample 3 has int 1, but sample 2 has NoneType None"),
-        (1, "1", "sample 3 has str '1'"),
-        ({"a": 1}, {"b": 1}, r"sample 3 has the fields \['b'\], but sample 2 has the fields \['a'\]"),
-        ((1, 2), (1, 2, 3), "sample 3 has a tuple of 3, but sample 2 has a tuple of 2"),
-    ],
-)
-def test_a_mismatch_names_the_field_and_both_values(rt, usual, odd, message):
-    batches = iter(at.DataLoader(rt, [{"x": usual}] * 3 + [{"x": odd}], 2))
-    next(batches)
-    with pytest.raises(ValueError, match=f"field 'x'.*{message}"):
-        next(batches)
-
-
-def test_a_collate_may_pad_and_return_anything(rt):
-    def collate(samples):
-        ids = rt.stack(samples, pad_value=-1)
-        return {"ids": ids, "lengths": [len(ids) for ids in samples], "most": torch.tensor(ids.shape[1])}
-
-    batch = only_batch(rt, [[1], [2, 3]], collate=collate)
-    assert values(batch) == {"ids": [[1, -1], [2, 3]], "lengths": [1, 2], "most": 2}
-    assert batch["ids"].sync_status is at.SyncStatus.NEED_SYNC_DEVICE_TO_HOST
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "bfloat16"])
-def test_tensors_in_a_field_that_comes_as_a_list_stay_tensors(rt, dtype):
-    def make(index):
-        return {"objects": [{"box": rt.full(2, index, dtype)}], "crops": [[rt.full((), 7, dtype)]] * index}
-
-    batch = only_batch(rt, [make(0), make(1)])
-    boxes = [objects[0]["box"] for objects in batch["objects"]]
-    tensors = [*boxes, batch["crops"][1][0][0]]
-    assert {(type(tensor), tensor.dtype.name) for tensor in tensors} == {(at.Tensor, dtype)}
-    assert [values(tensor) for tensor in tensors] == [[0, 0], [1, 1], 7]
-
-
-# Errors
-
-
-@pytest.mark.parametrize("concurrency", [0, 1])
-@pytest.mark.parametrize("stop", [StopIteration, StopAsyncIteration])
-async def test_a_collate_cannot_pass_for_the_end_of_the_epoch(rt, concurrency, stop):
-    def collate(_):
-        raise stop
-
-    with pytest.raises(RuntimeError) as caught:
-        await anext(aiter(at.DataLoader(rt, Plain(4), 2, collate=collate, concurrency=concurrency)))
-    assert type(caught.value.__cause__) is stop
-
-
-@pytest.mark.parametrize("kind", DATASETS + STREAMS)
-async def test_a_failing_sample_raises_its_own_error_in_its_place(rt, kind):
-    loader, seen = at.DataLoader(rt, kind(40, failing(9, 10, 13)), 4, concurrency=3), []
-    with pytest.raises(KeyError) as caught:
-        async for batch in loader:
-            seen += values(batch)
-    assert seen == list(range(8))
-    assert (caught.value.args, caught.value.__notes__) == ((9,), ["while loading sample 9"])
-    assert (loader.state_dict()["epoch"], loader.state_dict()["batch"]) == (0, 2)
-
-
-@dataclasses.dataclass(frozen=True)
-class FrozenError(Exception):
-    what: object
-
-
-def raise_frozen(what):
-    raise FrozenError(what)
-
-
-@pytest.mark.parametrize("kind", DATASETS + STREAMS)
-async def test_an_error_that_takes_no_attributes_is_still_the_one_raised(rt, kind):
-    with pytest.raises(FrozenError) as caught:
-        await anext(aiter(at.DataLoader(rt, kind(4, raise_frozen), 2)))
-    assert (caught.value.what, caught.value.__notes__) == (0, ["while loading sample 0"])
-
-
-@pytest.mark.parametrize("concurrency", [0, 1])
-def test_so_is_one_from_collate(rt, concurrency):
-    with pytest.raises(FrozenError) as caught:
-        list(at.DataLoader(rt, Plain(4), 2, collate=raise_frozen, concurrency=concurrency))
-    assert (caught.value.what, caught.value.__notes__) == ([0, 1], ["while collating the samples [0, 1]"])
-
-
-@pytest.mark.parametrize("kind", DATASETS)
-async def test_on_error_hears_of_each_failure_in_order_and_its_batch_is_shorter(rt, kind):
-    seen = []
-    source = kind(9, failing(1, 3, 4, 5))
-    async for batch in at.DataLoader(rt, source, 3, concurrency=2, on_error=lambda e: seen.append(*e.args)):
-        seen.append(values(batch))
-    assert seen == [1, [0, 2], 3, 4, 5, [6, 7, 8]]
-
-
-async def test_on_error_may_raise_to_stop(rt):
-    def give_up(error):
-        raise OSError("enough") from error
-
-    with pytest.raises(OSError, match="enough"):
-        await epoch(at.DataLoader(rt, Plain(9, failing(4)), 3, on_error=give_up))
-
-
-def test_a_batch_that_fails_only_as_a_whole_names_all_its_indices(rt):
-    class Fussy(Plain):
-        def __getitems__(self, indices):
-            (index,) = indices
-            return [index]
-
-    with pytest.raises(ValueError, match=r"while loading the samples \[0, 1\]"):
-        list(at.DataLoader(rt, Fussy(3), 2))
-    errors = []
-    assert values(list(at.DataLoader(rt, Fussy(3), 2, on_error=errors.append))) == [[2]]
-    assert len(errors) == 1
-
-
-@pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration])
-async def test_the_users_stop_iteration_never_ends_an_epoch_quietly(rt, error):
-    def reraise(error):
-        raise error
-
-    make = failing(2, error=error)
-    loaders = [at.DataLoader(rt, kind(4, make), 1) for kind in DATASETS + STREAMS]
-    loaders.append(at.DataLoader(rt, Plain(4, make), 1, on_error=reraise))
-    loaders.append(at.DataLoader(rt, Plain(4), 1, collate=lambda samples: make(*samples)))
-    loaders.append(at.DataLoader(rt, Stream(4), 1, collate=lambda samples: make(*samples)))
-    for loader in loaders:
-        with pytest.raises(RuntimeError) as caught:
-            await epoch(loader)
-        assert isinstance(caught.value.__cause__, error)
-        assert loader.state_dict()["batch"] == 2
-
-
-@pytest.mark.parametrize("error", [StopIteration, StopAsyncIteration])
-async def test_nor_does_one_from_on_error(rt, error):
-    loader = at.DataLoader(rt, Plain(4, failing(2)), 1, on_error=lambda _: failing(0, error=error)(0))
-    with pytest.raises(RuntimeError, match="on_error raised Stop"):
-        await epoch(loader)
-    with pytest.raises(RuntimeError, match="on_error raised Stop"):
-        list(loader)
-
-
-def test_errors_of_collate_and_of_the_sampler_come_in_their_place(rt):
-    for options, message in [
-        ({"collate": lambda samples: [failing(3)(index) for index in samples]}, r"collating .*\[2, 3\]"),
-        ({"sampler": map(failing(3), range(6))}, "3"),
-    ]:
-        batches = iter(at.DataLoader(rt, Plain(6), 2, **options))
-        assert values(next(batches)) == [0, 1]
-        with pytest.raises(KeyError, match=message):
-            next(batches)
-        assert next(batches, None) is None
-
-
-def test_system_exit_in_a_dataset_reaches_the_caller(rt):
-    with pytest.raises(SystemExit):
-        list(at.DataLoader(rt, Plain(4, failing(2, error=SystemExit)), 1))
 
 
 # Resuming
