@@ -10,6 +10,7 @@ cdef class Index:
     cdef size_t lowest
     cdef size_t highest
 
+    cdef Index take(self, places)
+    cdef object last_places(self)
     cdef bint mark(self, vector[uint64_t]& picked) except -1
-    cdef bint may_repeat(self) except -1
     cdef bint meets(self, Index other) except -1

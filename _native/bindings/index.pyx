@@ -6,6 +6,14 @@ cdef enum:
     SPARSEST = 512  # a bitmap of the axis is made only if it has at most this many bits for each position
 
 
+cdef inline uint64_t bit_of(int64_t position) noexcept:
+    return <uint64_t>1 << (position & 63)
+
+
+cdef inline bint is_marked(const vector[uint64_t]& picked, int64_t position) noexcept:
+    return picked[position >> 6] & bit_of(position) != 0
+
+
 cdef class Index:
     """Takes over a one-dimensional int64 array. Negative positions count from the end of the axis.
 
@@ -33,21 +41,37 @@ cdef class Index:
             raise IndexError(highest)
         self.lowest, self.highest = lowest, highest
 
+    cdef Index take(self, places):
+        return Index(self.array[places], self.extent)
+
+    cdef object last_places(self):
+        """Where in the index each position comes for the last time. None if no position comes twice."""
+        if self.length < 2:
+            return None
+        if self.extent > SPARSEST * self.length:
+            places = self.length - 1 - np.unique(self.array[::-1], return_index=True)[1]
+            return None if len(places) == self.length else places
+        cdef vector[uint64_t] picked
+        if not self.mark(picked):
+            return None
+        places = np.empty(self.length, np.int64)
+        cdef int64_t[::1] found = places
+        cdef size_t i, first = self.length
+        for i in reversed(range(self.length)):
+            found[first - 1] = i  # kept only if its bit is still set, which takes no branch
+            first -= is_marked(picked, self.positions[i])
+            picked[self.positions[i] >> 6] &= ~bit_of(self.positions[i])
+        return places[first:]
+
     cdef bint mark(self, vector[uint64_t]& picked) except -1:
         """Set a bit for each position, and say whether any came twice."""
-        cdef uint64_t bit, repeated = 0
+        cdef bint repeated = False
         cdef size_t i
         picked.resize(self.extent // 64 + 1)
         for i in range(self.length):
-            bit = <uint64_t>1 << (self.positions[i] & 63)
-            repeated |= picked[self.positions[i] >> 6] & bit
-            picked[self.positions[i] >> 6] |= bit
-        return repeated != 0
-
-    cdef bint may_repeat(self) except -1:
-        """False only if no position comes twice."""
-        cdef vector[uint64_t] picked
-        return self.length > 1 and (self.extent > SPARSEST * self.length or self.mark(picked))
+            repeated |= is_marked(picked, self.positions[i])
+            picked[self.positions[i] >> 6] |= bit_of(self.positions[i])
+        return repeated
 
     cdef bint meets(self, Index other) except -1:
         """Whether the two, which pick from one axis, have a position in common."""
@@ -57,6 +81,6 @@ cdef class Index:
             return np.isin(self.array, other.array).any()
         self.mark(picked)
         for i in range(other.length):
-            if picked[other.positions[i] >> 6] >> (other.positions[i] & 63) & 1:
+            if is_marked(picked, other.positions[i]):
                 return True
         return False

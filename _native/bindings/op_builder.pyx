@@ -11,7 +11,7 @@ from aiotensor._native.aio.wait_event cimport WaitEvent
 from aiotensor._native.bindings.engine cimport as_gates
 from aiotensor._native.bindings.host_kernels cimport converting, filling, is_memmap, packing
 from aiotensor._native.bindings.index cimport Index
-from aiotensor._native.bindings.strided_copy cimport picked_shape, strided_copy
+from aiotensor._native.bindings.strided_copy cimport last_picks, picked_shape, strided_copy
 from aiotensor._native.bindings.view cimport allocate
 from aiotensor._native.core.graph cimport AS_OWN, ERRORS, advance_and_unlock, depend, new_node, satisfy
 from aiotensor._native.core.threads cimport lock
@@ -219,7 +219,7 @@ cdef class OpBuilder:
 
         Of several copies to one position the last wins, as in NumPy.
         """
-        self.copy_strided(target, source, Picks(target_index, source_index, axis))
+        self.copy_strided(target, source, last_picks(target_index, source_index, axis, source.shape[axis]))
 
     cdef StridedCopyOwner describe(self, Operand written, dtype, tuple strides, source, Picks picks):
         cdef Operand read
@@ -276,7 +276,8 @@ cdef class OpBuilder:
     def fill_rows(self, View target, bytes pattern, Index index, size_t axis):
         """Fill the positions along `axis` that `index` picks."""
         if index.length and target.size:
-            self.fill_strided(target, pattern, Picks(index, None, axis))
+            places = index.last_places()
+            self.fill_strided(target, pattern, Picks(index if places is None else index.take(places), None, axis))
         else:
             self.add_fill(self.operand(target, True), 0, pattern)
 

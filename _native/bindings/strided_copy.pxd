@@ -5,6 +5,7 @@ from aiotensor._native.scheduler.submit_copy cimport CopySpec, Operand, StridedC
 
 cdef class Picks:
     # Which positions along `axis` a copy writes and reads, pair by pair. None stands for all, in order.
+    # The target names no position twice, so the pairs may be copied in any order.
     cdef Index target
     cdef Index source
     cdef size_t axis
@@ -21,5 +22,7 @@ cdef class StridedCopyOwner(HostKernelOwner):
 cdef StridedCopyOwner strided_copy(
     Operand written, target_dtype, tuple target_strides, Operand read, source, Picks picks
 )
+# Leaves out each pair whose position in the target a later pair writes.
+cdef Picks last_picks(Index target, Index source, size_t axis, size_t source_extent)
 # The shape of what is copied.
 cdef tuple picked_shape(source, Picks picks)

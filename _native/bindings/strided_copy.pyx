@@ -18,6 +18,14 @@ cdef class Picks:
         self.axis = axis
 
 
+cdef Picks last_picks(Index target, Index source, size_t axis, size_t source_extent):
+    places = None if target is None else target.last_places()
+    if places is None:
+        return Picks(target, source, axis)
+    source = Index(places, source_extent) if source is None else source.take(places)
+    return Picks(target.take(places), source, axis)
+
+
 cdef class StridedCopyOwner(HostKernelOwner):
     def __cinit__(self):
         self.kernel = &self.state
@@ -62,7 +70,6 @@ cdef StridedCopyOwner strided_copy(
     dtype = source.dtype
     copy.elements = Elements(element_type(target_dtype), element_type(dtype), not dtype.isnative)
     copy.reads_files = read.storage == NULL and is_memmap(source)
-    copy.repeats = target_index is not None and target_index.may_repeat()
     if written.storage != NULL:
         describe_side(&copy.written, copy, True, written.offset, target_index)
         # Between the elements of a wrapped array lies memory that its owner may be using.
@@ -108,9 +115,7 @@ cdef void describe_side(
     cdef vector[Dimension] dimensions
     cdef Spacing spacing
     # An index that names each position once touches what a slice does.
-    cdef bint is_permutation = (
-        of_target and index is not None and index.length == index.extent and not copy.repeats
-    )
+    cdef bint is_permutation = of_target and index is not None and index.length == index.extent
     for axis in copy.axes:
         spacing = axis.source
         if of_target:

@@ -61,7 +61,6 @@ typedef struct {
     u32 target_type, source_type;
     u32 converts;
     // The axis, if any, whose positions are looked up in the table: the target's first, then the source's.
-    // An element whose position in the target is negative is left out.
     int target_indexed, source_indexed;
     // If there are channels, the table has a gain and a bias for each, and each lasts for `run` elements.
     u32 channels, run, phase;
@@ -180,10 +179,7 @@ KERNEL transform(GLOBAL char* target, GLOBAL const char* source, GLOBAL const ch
             rest[k] /= length;
         }
         if (axis == launch.target_indexed) {
-            EACH {
-                written[k] = positions[written[k]];
-                wanted[k] = wanted[k] && written[k] >= 0;
-            }
+            EACH written[k] = positions[written[k]];
             positions += length;
         }
         if (axis == launch.source_indexed) EACH read[k] = positions[read[k]];

@@ -117,7 +117,7 @@ cdef void try_indices(Trial* trial, size_t row_bytes) noexcept nogil:
     cdef Failure* launched
     if trial.failure == NULL:
         copy_box(trial.expected, trial.source, box, 2, elements, False)
-        launched = launch_box(trial.worker, target_of(trial), trial.on_device, box, 2, elements, False)
+        launched = launch_box(trial.worker, target_of(trial), trial.on_device, box, 2, elements)
         compare(trial, launched, ROWS * row_bytes, "its indexed copy")
 
 

@@ -25,10 +25,9 @@ cdef Failure* launch_conversion(
     WorkerContext* worker, const DeviceConversion* conversion, Address target, Address source,
     size_t position, size_t count,
 ) noexcept nogil
-# As `copy_box`, within the limits. With `repeats`, the target's index may name a position twice.
+# As `copy_box`, within the limits.
 cdef Failure* launch_box(
-    WorkerContext* worker, Address target, Address source, const Axis* box, size_t ndim, Elements elements,
-    bint repeats,
+    WorkerContext* worker, Address target, Address source, const Axis* box, size_t ndim, Elements elements
 ) noexcept nogil
 
 

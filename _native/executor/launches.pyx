@@ -2,7 +2,6 @@
 
 from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset
-from libcpp.unordered_set cimport unordered_set
 
 from aiotensor._native.devices.device cimport Launch
 from aiotensor._native.executor.commands cimport launch, make_staging_room, stage, upload_table
@@ -114,18 +113,7 @@ cdef Failure* launch_conversion(
 
 # Boxes
 
-cdef void leave_out_repeats(char* positions, size_t count) noexcept nogil:
-    """Threads run in any order, so only the last write to each position may be made."""
-    cdef unordered_set[int64_t] later
-    cdef int64_t position
-    cdef size_t place
-    for place in reversed(range(count)):
-        memcpy(&position, positions + place * sizeof(position), sizeof(position))
-        if not later.insert(position).second:
-            memset(positions + place * sizeof(position), -1, sizeof(position))
-
-
-cdef Failure* send_positions(WorkerContext* worker, const Axis* axis, bint repeats) noexcept nogil:
+cdef Failure* send_positions(WorkerContext* worker, const Axis* axis) noexcept nogil:
     cdef size_t each = axis.length * sizeof(int64_t)
     cdef size_t nbytes = each * ((axis.target.index != NULL) + (axis.source.index != NULL))
     cdef Failure* failure = make_staging_room(worker, nbytes)
@@ -134,8 +122,6 @@ cdef Failure* send_positions(WorkerContext* worker, const Axis* axis, bint repea
     cdef char* staged = stage(worker, nbytes)
     if axis.target.index != NULL:
         memcpy(staged, axis.target.index, each)
-        if repeats:
-            leave_out_repeats(staged, axis.length)
     if axis.source.index != NULL:
         memcpy(staged + nbytes - each, axis.source.index, each)
     return upload_table(worker, staged, nbytes)
@@ -153,8 +139,7 @@ cdef size_t widest_word(
 
 
 cdef Failure* launch_box(
-    WorkerContext* worker, Address target, Address source, const Axis* box, size_t ndim, Elements elements,
-    bint repeats,
+    WorkerContext* worker, Address target, Address source, const Axis* box, size_t ndim, Elements elements
 ) noexcept nogil:
     cdef Launch work = new_launch(elements.target, elements.source)
     cdef size_t axis, word, run = work.source_size
@@ -171,7 +156,7 @@ cdef Failure* launch_box(
         if box[axis].target.index != NULL or box[axis].source.index != NULL:
             work.target_indexed = -1 if box[axis].target.index == NULL else <int>work.ndim
             work.source_indexed = -1 if box[axis].source.index == NULL else <int>work.ndim
-            failure = send_positions(worker, &box[axis], repeats)
+            failure = send_positions(worker, &box[axis])
             if failure != NULL:
                 return failure
         add_axis(&work, box[axis].length, box[axis].target.stride, box[axis].source.stride)

@@ -8,6 +8,5 @@ from aiotensor._native.kernels.convert cimport ElementType
 cdef ElementType crossing_type(Elements elements, bint uploads) noexcept nogil
 # Copies a box of at most a PIECE to or from the device. The worker is ready to launch.
 cdef Failure* copy_packed(
-    WorkerContext* worker, Place target, Place source, const Axis* box, size_t ndim, Elements elements,
-    bint repeats,
+    WorkerContext* worker, Place target, Place source, const Axis* box, size_t ndim, Elements elements
 ) noexcept nogil

@@ -30,8 +30,7 @@ cdef ElementType crossing_type(Elements elements, bint uploads) noexcept nogil:
 
 
 cdef Failure* copy_packed(
-    WorkerContext* worker, Place target, Place source, const Axis* box, size_t ndim, Elements elements,
-    bint repeats,
+    WorkerContext* worker, Place target, Place source, const Axis* box, size_t ndim, Elements elements
 ) noexcept nogil:
     cdef ElementType crossing = crossing_type(elements, is_on_device(target))
     cdef Elements packed = Elements(crossing, elements.source, elements.swapped)
@@ -52,7 +51,7 @@ cdef Failure* copy_packed(
     cdef Failure* failure = NULL
     if is_on_device(source):
         failure = launch_box(
-            worker, scratch_data(worker), device_address(source), packing + first, ndim - first, packed, False
+            worker, scratch_data(worker), device_address(source), packing + first, ndim - first, packed
         )
     if failure == NULL:
         failure = make_staging_room(worker, nbytes)
@@ -70,6 +69,4 @@ cdef Failure* copy_packed(
     failure = upload(worker, scratch_data(worker), staged, nbytes)
     if failure != NULL:
         return failure
-    return launch_box(
-        worker, device_address(target), scratch_data(worker), unpacking, ndim, unpacked, repeats
-    )
+    return launch_box(worker, device_address(target), scratch_data(worker), unpacking, ndim, unpacked)

@@ -13,7 +13,6 @@ cdef cppclass TiledCopy(TiledKernel):
     # Whether a transfer may take in the bytes between the elements, which saves commands.
     bint may_read_gaps
     bint may_write_gaps
-    bint repeats  # the target's index may name a position twice, and the last must win
     # Of a source on the device, the parts that are current only on the host: begin, end, begin, end...
     vector[size_t] host_parts
     Buffer* host_copy

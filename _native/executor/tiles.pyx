@@ -154,8 +154,6 @@ cdef bint suits_the_kernel(Step* step) noexcept nogil:
 
 cdef bint suits_direct_commands(Step* step) noexcept nogil:
     cdef TiledCopy* copy = <TiledCopy*>step.kernel
-    if copy.repeats and not copy.host_parts.empty():  # a copy on the host would pass an earlier download
-        return False
     if is_on_device(step.target) and is_on_device(step.source):
         return has_few_runs(copy)
     return run_bytes(copy) >= (<size_t>SHORT if is_dense_on_device(step) else <size_t>LONG_RUN)
@@ -221,7 +219,7 @@ cdef inline size_t tiles_along(TiledCopy* copy, size_t axis) noexcept nogil:
 cdef bint is_serial(Step* step) noexcept nogil:
     # A gap is written back as it was read, and may hold another tile's elements.
     cdef TiledCopy* copy = <TiledCopy*>step.kernel
-    return copy.repeats or copy.may_write_gaps and is_on_device(step.target) and not copy.is_direct
+    return copy.may_write_gaps and is_on_device(step.target) and not copy.is_direct
 
 
 # Running
@@ -250,10 +248,10 @@ cdef Failure* run_tiles(
             source.offset += box[axis].source.skip(start)
         if launches and copy.stays_on_device:
             failure = launch_box(
-                worker, device_address(target), device_address(source), box, ndim, copy.elements, copy.repeats
+                worker, device_address(target), device_address(source), box, ndim, copy.elements
             )
         elif launches:
-            failure = copy_packed(worker, target, source, box, ndim, copy.elements, copy.repeats)
+            failure = copy_packed(worker, target, source, box, ndim, copy.elements)
         elif copy.is_direct:
             failure = copy_directly(worker, copy, target, source, box, ndim)
         elif is_on_device(target) or is_on_device(source):

@@ -215,14 +215,13 @@ class Machine(RuleBasedStateMachine):
             return
         index, source_index = ([p.random.randrange(-n, n) for _ in range(4)] for n in (rows, source_rows))
         last = {row % rows: source_row for row, source_row in zip(index, source_index, strict=True)}
-        named = read.rows(source_index, width)  # each is read, even if a later pair overwrites its copy
         model, read = model.rows(list(last), width), read.rows(list(last.values()), width)
         if p.fits(*needs(model, read), scratch=read.nbytes):
             after, failed = p.after()
             event = tensor.reshape((rows, width)).copy_from(
                 source.reshape((-1, width)), index=index, source_index=source_index, after=after
             )
-            p.observe(event, model.write(read.read().failing(max(failed, named.read().failed))))
+            p.observe(event, model.write(read.read().failing(failed)))
 
     @step
     def copy_from_threads_at_once(self, p):

@@ -186,11 +186,21 @@ def test_a_hundred_thousand_rows_are_one_operation(rt):
     assert_array_equal(values(target), expected)
 
 
-async def test_a_failed_source_row_fails_the_copy_even_if_a_later_pair_overwrites_it(rt):
-    source, target, gate = rt.zeros((3, 4)), rt.zeros((2, 4)), rt.event()
+@pytest.mark.parametrize("rows", [2, 5000], ids=["dense", "sparse"])
+async def test_a_source_row_is_not_read_if_a_later_pair_overwrites_it(rt, rows):
+    source, target, gate = rt.full((2, 4), 7), rt.zeros((rows, 4)), rt.event()
     spoilt = source[0].fill(1, after=gate)
+    await target.copy_from(source, index=[1, 1])
     gate.set_exception(ValueError("planted"))
-    await target.copy_from(source, index=[0, 0], source_index=[1, 2])
-    for event in (spoilt, target.copy_from(source, index=[0, 0], source_index=[0, 2])):
+    await target.copy_from(source, index=[0, 0], source_index=[0, 1])
+    assert (await target[:2].numpy() == 7).all()
+    for event in (spoilt, target.copy_from(source, index=[0, 0], source_index=[1, 0])):
         with pytest.raises(at.DependencyError, match="planted"):
             await event
+
+
+async def test_pairs_that_are_overwritten_take_no_room_in_an_overlapping_copy(limited):
+    array = np.arange(256, dtype=np.float32).reshape(4, 64)
+    tensor = limited(array.nbytes + 2 * array[0].nbytes, memory_timeout=0).tensor(array)
+    await tensor.copy_from(tensor, index=[0, 1] * 50, source_index=[3, 2] * 49 + [1, 0])
+    assert_array_equal(await tensor.numpy(), array[[1, 0, 2, 3]])

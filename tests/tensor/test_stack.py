@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -33,7 +34,7 @@ def test_scalars_and_empty_samples(rt):
 
 
 @pytest.mark.parametrize("on_device", [False, True])
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64", "complex128"])
+@pytest.mark.parametrize("dtype", ["int8", ml_dtypes.bfloat16, "float32", "int64", "complex128"])
 def test_padding(rt, dtype, on_device):
     samples = [np.ones((length, 2), dtype) for length in (1, 3, 0)]
     stacked = rt.stack([rt.tensor(samples[0]), *samples[1:]], pad_value=-100, on_device=on_device)
