@@ -8,6 +8,7 @@ from cpython.ref cimport Py_INCREF
 
 from aiotensor._native.aio.deadlock cimport anyone_holds, check_access
 from aiotensor._native.aio.wait_event cimport WaitEvent
+from aiotensor._native.bindings.array_owner cimport owner_of
 from aiotensor._native.bindings.engine cimport as_gates
 from aiotensor._native.bindings.host_kernels cimport converting, filling, is_memmap, packing
 from aiotensor._native.bindings.index cimport Index
@@ -88,6 +89,11 @@ cdef bint are_other_rows(View target, View source, Picks picks) except -1:
     return not picks.target.meets(picks.source)
 
 
+cdef bint may_hold_an_export(array) except -1:
+    owner = owner_of(array)
+    return owner is not None and type(owner) is not bytes
+
+
 cdef inline bint is_strided(source) noexcept:
     return type(source) is View and not (<View>source).is_contiguous
 
@@ -125,6 +131,7 @@ cdef class OpBuilder:
 
     cdef Operand borrow(self, array, char* data) except *:
         self.borrowed.append(array)
+        self.is_keeper |= may_hold_an_export(array)
         return Operand(NULL, <size_t>data)
 
     cdef bint needs_stage(self, View target, source, size_t itemsize) except -1:
@@ -207,6 +214,7 @@ cdef class OpBuilder:
                 read = self.borrow(source, extent.data)
             else:
                 owner = packing(dtype, source)
+                self.is_keeper |= may_hold_an_export(source)
         if owner is None:
             self.specs.push_back(CopySpec(plain_copy(is_memmap(source)), written, read, 0, source.nbytes))
         else:
@@ -277,7 +285,8 @@ cdef class OpBuilder:
         """Fill the positions along `axis` that `index` picks."""
         if index.length and target.size:
             places = index.last_places()
-            self.fill_strided(target, pattern, Picks(index if places is None else index.take(places), None, axis))
+            distinct = index if places is None else index.take(places)
+            self.fill_strided(target, pattern, Picks(distinct, None, axis))
         else:
             self.add_fill(self.operand(target, True), 0, pattern)
 
@@ -317,6 +326,7 @@ cdef class OpBuilder:
         if target is not None and not target.is_contiguous:
             target = self.stand_in(target, count * owner.kernel.target_size == target.nbytes)
         self.borrowed.append(owner)
+        self.is_keeper = True
         self.specs.push_back(
             CopySpec(owner.kernel, self.operand(target, True), self.operand(source, False), position, count)
         )
@@ -362,7 +372,7 @@ cdef class OpBuilder:
                     check_access(call.name, spec.source.storage, source_range(&spec, i), False)
         cdef PyObject* borrowed = <PyObject*>self.borrowed if self.borrowed else NULL
         lock()
-        submit_copies(&call, self.specs, borrowed)
+        submit_copies(&call, self.specs, borrowed, self.is_keeper)
         cdef bint submitted = call.node != NULL
         if submitted and borrowed != NULL:
             Py_INCREF(self.borrowed)

@@ -22,6 +22,7 @@ from aiotensor._native.executor.commands cimport PIECE, STAGING, clear_worker, f
 from aiotensor._native.executor.host_kernel cimport FILL
 from aiotensor._native.executor.staging cimport run_step, stays_on_device
 from aiotensor._native.memory.buffers cimport release_borrowed, release_buffer, retain_buffer
+from aiotensor._native.memory.forecast cimport count_keepers
 
 
 cdef extern from "<sched.h>" nogil:
@@ -106,6 +107,12 @@ cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil:
         job.buffers.push_back(retain_buffer(buffer))
 
 
+cdef void lend(Job* job, PyObject* borrowed, bint is_keeper) noexcept nogil:
+    job.borrowed, job.is_keeper = borrowed, is_keeper
+    if is_keeper:
+        count_keepers(1)
+
+
 cdef LaneKind lane_of(Step* step) noexcept nogil:
     if step.kernel.writes_files:
         return WRITE_LANE
@@ -137,7 +144,9 @@ cdef void release_operands(Node* node) noexcept nogil:
         release_buffer(buffer)
     job.buffers.clear()
     release_borrowed(job.borrowed)
-    job.borrowed = NULL
+    if job.is_keeper:
+        count_keepers(-1)
+    lend(job, NULL, False)
 
 
 cdef void destroy_job(Node* node) noexcept nogil:

@@ -42,6 +42,7 @@ cdef cppclass Buffer:
     Address address
     Block* block
     PyObject* owner  # of wrapped memory
+    bint is_keeper  # wrapped, and given up by its storage; see forecast.pyx
     AllocationRequest* request  # the pending request for it
     size_t references
     size_t exports

@@ -8,8 +8,11 @@ An export is outside the runtime's control, so some returns are guesses (see `Ou
 deadlock a program that fits serially only if a call after the waiter gives up memory that has not come back
 yet: otherwise the waiter and whoever passes it are both alive in the serial run, and so fit together. Only
 then is the forecast "in doubt", and a request must be harmless however the guesses turn out. So that doubt
-cannot hang a lease, after `DOUBT_SECONDS` just three outcomes count: none returns, the likely ones do, all
-do.
+seldom holds a lease up for long, after `DOUBT_SECONDS` just three outcomes count: none returns, the likely
+ones do, all do.
+
+Memory that only exports hold returns with a call only if that call holds the export, through a *keeper*: a
+function, a wrap, or an array on memory that is not NumPy's. While there is no keeper, it is sure to stay.
 """
 
 from aiotensor._native.core.graph cimport all_ended_before
@@ -35,6 +38,7 @@ from aiotensor._native.memory.ledger cimport (
 )
 
 cdef double DOUBT_SECONDS = 0.5
+cdef size_t keepers = 0  # of every runtime, since one may borrow another's export
 
 
 cdef enum Estimate:
@@ -83,12 +87,22 @@ cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil:
         )
 
 
-cdef Amount opening_balance(Budget* budget, Estimate estimate) noexcept nogil:
+cdef void count_keepers(int change) noexcept nogil:
+    global keepers
+    keepers += change
+
+
+cdef Amount unlikely_returns(Memory* memory, Budget* budget) noexcept nogil:
+    # A keeper that has ended may yet have to pass a fence, and to be dropped by Python.
+    return budget.unlikely if keepers or memory.unfenced or memory.unreleased else 0
+
+
+cdef Amount opening_balance(Memory* memory, Budget* budget, Estimate estimate) noexcept nogil:
     """What to add to the forecast's running total to get a slack."""
     cdef Amount balance = available(budget)
     if estimate == WORST:  # once the driver has refused, what the limit leaves may not exist
         return (balance if budget.refused.empty() else 0) - <Amount>budget.likely
-    return balance + <Amount>budget.unlikely if estimate == BEST else balance
+    return balance + unlikely_returns(memory, budget) if estimate == BEST else balance
 
 
 cdef uint64_t horizon(Memory* memory, uint64_t turn, Estimate estimate) noexcept nogil:
@@ -98,15 +112,15 @@ cdef uint64_t horizon(Memory* memory, uint64_t turn, Estimate estimate) noexcept
     cdef int side
     for side in range(2):
         stuck = first_below(
-            &memory.budgets[side].forecast, -opening_balance(&memory.budgets[side], estimate), 0
+            &memory.budgets[side].forecast, -opening_balance(memory, &memory.budgets[side], estimate), 0
         )
         if stuck != NULL:
             position = min(position, stuck.position)
     return position
 
 
-cdef Amount least_slack(Budget* budget, uint64_t position, Estimate estimate) noexcept nogil:
-    return opening_balance(budget, estimate) + lowest_before(&budget.forecast, position)
+cdef Amount least_slack(Memory* memory, Budget* budget, uint64_t position, Estimate estimate) noexcept nogil:
+    return opening_balance(memory, budget, estimate) + lowest_before(&budget.forecast, position)
 
 
 cdef AllocationRequest* oldest_of_all(Memory* memory) noexcept nogil:
@@ -130,7 +144,7 @@ cdef bint is_in_doubt(Memory* memory, AllocationRequest* oldest) noexcept nogil:
     for side in range(2):
         budget = &memory.budgets[side]
         last = last_plain(&budget.forecast)
-        guesses |= budget.likely != 0 or budget.unlikely != 0 or not budget.refused.empty()
+        guesses |= budget.likely != 0 or unlikely_returns(memory, budget) != 0 or not budget.refused.empty()
         later_returns |= last != NULL and last.position > start_of(oldest.turn)
     return guesses and later_returns and not is_known_stuck(oldest)
 
@@ -142,10 +156,10 @@ cdef Amount room_for(Memory* memory, int side, uint64_t turn) noexcept nogil:
         return room
     cdef AllocationRequest* oldest = oldest_of_all(memory)
     if not is_in_doubt(memory, oldest):
-        return min(room, least_slack(budget, horizon(memory, turn, EXPECTED), EXPECTED))
+        return min(room, least_slack(memory, budget, horizon(memory, turn, EXPECTED), EXPECTED))
     if now() - oldest.since < DOUBT_SECONDS:
-        return min(room, least_slack(budget, horizon(memory, turn, BEST), WORST))
-    cdef int estimate
-    for estimate in range(<int>BEST + 1):
-        room = min(room, least_slack(budget, horizon(memory, turn, <Estimate>estimate), <Estimate>estimate))
+        return min(room, least_slack(memory, budget, horizon(memory, turn, BEST), WORST))
+    cdef Estimate estimate
+    for estimate in range(WORST, <int>BEST + 1):
+        room = min(room, least_slack(memory, budget, horizon(memory, turn, estimate), estimate))
     return room

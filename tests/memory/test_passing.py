@@ -88,10 +88,53 @@ async def test_an_array_that_outlives_its_tensor_delays_no_request(limited):
     assert not weights.any()
 
 
+@pytest.mark.parametrize("size", range(4, 9))
+async def test_an_export_that_no_call_holds_is_not_expected_back(limited, size):
+    rt = limited(12 * UNIT, memory_timeout=None)
+    weights, holder = np.asarray(await units(rt, 4)), await units(rt, 5)
+    async with holder.on_host():
+        rt.tensor(np.zeros(size * UNIT, np.uint8)).free()
+        small = units(rt, 1)
+        assert pool(rt).waiting == 1
+        await small.free()
+    holder.free()
+    await asyncio.wait_for(rt.synchronize(), 20)
+    assert not weights.any()
+
+
+KEEPERS = {
+    "an array": lambda rt, target, array, gate: target.copy_from(array, after=gate),
+    "a reversed array": lambda rt, target, array, gate: target.copy_from(array[::-1], after=gate),
+    "picked rows": lambda rt, target, array, gate: target[:1].copy_from(array, source_index=[0], after=gate),
+    "a wrap": lambda rt, target, array, gate: target.copy_from(rt.wrap(array), after=gate),
+    "the free of a wrap": lambda rt, target, array, gate: rt.wrap(array).free(after=gate),
+    "a function": lambda rt, target, array, gate: rt.run(lambda: array.sum(), after=gate),
+}
+
+
+@pytest.mark.parametrize("keeper", KEEPERS)
+@pytest.mark.parametrize("of_another_runtime", [False, True])
+async def test_an_export_that_a_call_holds_is_expected_back(
+    limited, make_runtime, keeper, of_another_runtime
+):
+    rt = limited((3 if of_another_runtime else 5) * UNIT, memory_timeout=None)
+    borrower = make_runtime() if of_another_runtime else rt
+    gate, target, earlier = borrower.event(), units(borrower, 2).wait(), rt.event()
+    rt.empty(0).fill(0, after=earlier)
+    KEEPERS[keeper](borrower, target, np.asarray(units(rt, 2).wait()), gate)
+    units(rt, 3).free()
+    last = units(rt, 1)
+    assert pool(rt).waiting == 2
+    gate.set_result(None)
+    await asyncio.wait_for(last, 20)
+    earlier.set_result(None)
+
+
 async def test_a_request_that_is_harmless_whatever_an_export_does_passes_in_the_end(limited):
     rt = limited(12 * UNIT, memory_timeout=None)
     weights, gate = np.asarray(await units(rt, 4)), rt.event()
     holder = units(rt, 5, after=gate)
+    rt.run(lambda: None, after=gate)  # for all that the runtime knows, it holds the export
     units(rt, 5).free()  # with a later free pending, a wrong guess about the export could matter
     await asyncio.wait_for(units(rt, 1), 20)
     gate.set_result(None)

@@ -1,0 +1,2 @@
+cpdef bint is_torch_tensor(value) except -1
+cpdef owner_of(array)
