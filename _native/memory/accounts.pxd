@@ -91,6 +91,7 @@ cdef cppclass Budget:
     Ledger forecast  # waiters take from the total, and buffers on their way back add to it
     size_t likely  # bytes with that outlook
     size_t unlikely
+    double last_overdue  # when a buffer that was expected back last became UNLIKELY instead
     Ledger sizes  # waiters, each with its need as its value
     Ledger passers  # buffers that were granted ahead of a waiter, and the waiters among them
 

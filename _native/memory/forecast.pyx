@@ -12,7 +12,8 @@ seldom holds a lease up for long, after `DOUBT_SECONDS` just three outcomes coun
 ones do, all do.
 
 Memory that only exports hold returns with a call only if that call holds the export, through a *keeper*: a
-function, a wrap, or an array on memory that is not NumPy's. While there is no keeper, it is sure to stay.
+function, a wrap, or an array on memory that is not NumPy's. Or it is *overdue*: its last call has only just
+ended, and the export is a variable that is about to go, as the array of a lease is. Otherwise it stays.
 """
 
 from aiotensor._native.core.graph cimport all_ended_before
@@ -80,6 +81,8 @@ cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil:
     budget.unlikely += buffer.nbytes * (outlook == UNLIKELY) - buffer.nbytes * (buffer.outlook == UNLIKELY)
     if outlook == OWNED and buffer.outlook != OWNED:
         buffer.caller = 0  # starvation.pyx has stopped counting it as its caller's
+    if outlook == UNLIKELY and buffer.outlook in (CERTAIN, LIKELY):
+        budget.last_overdue = now()
     buffer.outlook = outlook
     if outlook != OWNED:
         buffer.forecast_entry = add_plain(
@@ -92,9 +95,13 @@ cdef void count_keepers(int change) noexcept nogil:
     keepers += change
 
 
+cdef inline bint has_overdue(Budget* budget) noexcept nogil:
+    return budget.unlikely != 0 and now() - budget.last_overdue < DOUBT_SECONDS
+
+
 cdef Amount unlikely_returns(Memory* memory, Budget* budget) noexcept nogil:
     # A keeper that has ended may yet have to pass a fence, and to be dropped by Python.
-    return budget.unlikely if keepers or memory.unfenced or memory.unreleased else 0
+    return budget.unlikely if keepers or memory.unfenced or memory.unreleased or has_overdue(budget) else 0
 
 
 cdef Amount opening_balance(Memory* memory, Budget* budget, Estimate estimate) noexcept nogil:
@@ -132,6 +139,8 @@ cdef AllocationRequest* oldest_of_all(Memory* memory) noexcept nogil:
 cdef bint is_known_stuck(AllocationRequest* request) noexcept nogil:
     cdef Memory* memory = request.memory
     if not all_ended_before(&memory.pending, request.turn) or memory.unfenced or memory.unreleased:
+        return False
+    if has_overdue(&memory.budgets[0]) or has_overdue(&memory.budgets[1]):
         return False
     return request.refused or not all_fits(memory, request.needs)
 

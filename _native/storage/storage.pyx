@@ -76,13 +76,15 @@ cdef void empty_storage(Storage* storage) noexcept nogil:
         span = span.after
     storage.spans.clear()
     cdef Buffer* buffer
+    cdef bint is_held
     cdef int side
     for side in range(2):
         buffer = storage.buffers[side]
         storage.buffers[side] = NULL
-        if buffer.references > 1 and buffer != storage.buffers[1 - side]:
-            expect_return(buffer, False)
+        is_held = buffer.references > 1 and buffer != storage.buffers[1 - side]
         release_buffer(buffer)
+        if is_held:
+            expect_return(buffer, False)
         storage.evicting[side] = NULL
 
 

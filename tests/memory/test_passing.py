@@ -102,6 +102,30 @@ async def test_an_export_that_no_call_holds_is_not_expected_back(limited, size):
     assert not weights.any()
 
 
+@pytest.mark.parametrize("other_work", [False, True])
+async def test_the_array_of_a_lease_that_has_just_ended_is_expected_back(limited, other_work):
+    rt = limited(3 * UNIT, memory_timeout=None)
+    holder, gate, entered, asked = await units(rt, 2), rt.event(), asyncio.Event(), asyncio.Event()
+    if other_work:
+        rt.empty(0).clear(after=gate)
+
+    async def hold():
+        async with holder.on_host() as array:
+            entered.set()
+            await asked.wait()
+        return array.sum()
+
+    task = asyncio.create_task(hold())
+    await entered.wait()
+    holder.free()
+    units(rt, 3).free()
+    last = units(rt, 1)
+    asked.set()
+    assert await task == 0
+    gate.set_result(None)
+    await asyncio.wait_for(asyncio.gather(last, rt.synchronize()), 20)
+
+
 KEEPERS = {
     "an array": lambda rt, target, array, gate: target.copy_from(array, after=gate),
     "a reversed array": lambda rt, target, array, gate: target.copy_from(array[::-1], after=gate),
