@@ -15,7 +15,7 @@ from aiotensor._native.core.failure cimport Failure
 from aiotensor._native.core.graph cimport satisfy
 from aiotensor._native.core.threads cimport lock, unlock
 from aiotensor._native.devices.device cimport DEVICE, HOST
-from aiotensor._native.executor.lanes cimport Job, lend
+from aiotensor._native.executor.lanes cimport Job, mark_keeper
 from aiotensor._native.memory.buffers cimport Buffer
 from aiotensor._native.scheduler.scheduler cimport Call
 from aiotensor._native.scheduler.submit_run cimport Access, submit_run
@@ -81,7 +81,8 @@ cdef class FunctionCall(Body):
         submit_run(&call, job, self.accesses)
         if call.node != NULL:
             Py_INCREF(self)
-            lend(job, <PyObject*>self, True)
+            job.borrowed = <PyObject*>self
+            mark_keeper(job)
             satisfy(job)
         cdef WaitEvent event = self.engine.finish(&call, outcome)
         event.value_is_due = True

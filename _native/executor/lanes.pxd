@@ -40,7 +40,7 @@ cdef cppclass Job(Node):
     vector[Step] steps
     vector[Buffer*] buffers
     PyObject* borrowed
-    bint is_keeper  # that object may be all that holds an export; see memory/forecast.pyx
+    bint is_keeper  # it may be all that holds an export; see memory/forecast.pyx
     bint in_call  # the call that submits it has not returned
     bint ahead  # a loader's prefetch, which nobody waits for yet
 
@@ -89,8 +89,7 @@ cdef void close_lanes(Lanes* lanes, Node* closing) noexcept nogil
 
 cdef void set_up_job(Job* job, Lanes* lanes) noexcept nogil
 cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil
-# The job takes over the reference.
-cdef void lend(Job* job, PyObject* borrowed, bint is_keeper) noexcept nogil
+cdef void mark_keeper(Job* job) noexcept nogil
 cdef void add_step(Job* job, Step step) noexcept nogil
 cdef void dispatch(Job* job) noexcept nogil
 cdef bint run_one_inline(Lanes* lanes) noexcept nogil

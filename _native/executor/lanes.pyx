@@ -21,8 +21,8 @@ from aiotensor._native.devices.device cimport FOR_DEVICE_WORK, FOR_DOWNLOADS, FO
 from aiotensor._native.executor.commands cimport PIECE, STAGING, clear_worker, flush, is_on_device
 from aiotensor._native.executor.host_kernel cimport FILL
 from aiotensor._native.executor.staging cimport run_step, stays_on_device
-from aiotensor._native.memory.buffers cimport release_borrowed, release_buffer, retain_buffer
-from aiotensor._native.memory.forecast cimport count_keepers
+from aiotensor._native.memory.buffers cimport end_keeper, release_borrowed, release_buffer, retain_buffer
+from aiotensor._native.memory.forecast cimport add_keeper
 
 
 cdef extern from "<sched.h>" nogil:
@@ -105,12 +105,14 @@ cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil:
     if buffer != NULL and buffer.visitor != job:
         buffer.visitor = job
         job.buffers.push_back(retain_buffer(buffer))
+        if buffer.owner != NULL:
+            mark_keeper(job)
 
 
-cdef void lend(Job* job, PyObject* borrowed, bint is_keeper) noexcept nogil:
-    job.borrowed, job.is_keeper = borrowed, is_keeper
-    if is_keeper:
-        count_keepers(1)
+cdef void mark_keeper(Job* job) noexcept nogil:
+    if not job.is_keeper:
+        job.is_keeper = True
+        add_keeper()
 
 
 cdef LaneKind lane_of(Step* step) noexcept nogil:
@@ -138,15 +140,16 @@ cdef void release_operands(Node* node) noexcept nogil:
     cdef Job* job = <Job*>node
     cdef vector[Step] steps
     steps.swap(job.steps)  # a range may remember the job for long, so it keeps nothing large
+    if job.is_keeper:
+        job.is_keeper = False
+        end_keeper(job.sequence)
     for buffer in job.buffers:
         if buffer.visitor == job:
             buffer.visitor = NULL
         release_buffer(buffer)
     job.buffers.clear()
     release_borrowed(job.borrowed)
-    if job.is_keeper:
-        count_keepers(-1)
-    lend(job, NULL, False)
+    job.borrowed = NULL
 
 
 cdef void destroy_job(Node* node) noexcept nogil:

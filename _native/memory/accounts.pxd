@@ -42,7 +42,6 @@ cdef cppclass Buffer:
     Address address
     Block* block
     PyObject* owner  # of wrapped memory
-    bint is_keeper  # wrapped, and given up by its storage; see forecast.pyx
     AllocationRequest* request  # the pending request for it
     size_t references
     size_t exports
@@ -91,7 +90,6 @@ cdef cppclass Budget:
     Ledger forecast  # waiters take from the total, and buffers on their way back add to it
     size_t likely  # bytes with that outlook
     size_t unlikely
-    double last_overdue  # when a buffer that was expected back last became UNLIKELY instead
     Ledger sizes  # waiters, each with its need as its value
     Ledger passers  # buffers that were granted ahead of a waiter, and the waiters among them
 
@@ -124,6 +122,7 @@ cdef cppclass Memory:
     size_t unfenced  # both kinds, and those whose wait has begun
     size_t exports
     size_t unreleased  # borrowed objects that Python has yet to drop, and that may hold one of those
+    double last_let_go  # when a call before every waiter last ended and may have left one in a variable
     vector[Node*] trims
     Condition wakeup
     double next_review  # of the waiters

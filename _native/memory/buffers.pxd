@@ -11,6 +11,7 @@ cdef void release_memory(Memory* memory) noexcept nogil
 cdef Buffer* new_buffer(Memory* memory, Side side, size_t nbytes, uint64_t tensor_id) noexcept nogil
 cdef void release_buffer(Buffer* buffer) noexcept nogil
 cdef void release_borrowed(PyObject* borrowed) noexcept nogil
+cdef void end_keeper(uint64_t turn) noexcept nogil
 # Its storage is giving it up, so waiters may count on it. With `may_stay`, `cancel_return` may follow.
 cdef void expect_return(Buffer* buffer, bint may_stay) noexcept nogil
 cdef void cancel_return(Buffer* buffer) noexcept nogil

@@ -36,7 +36,7 @@ from aiotensor._native.memory.admission cimport (
     next_to_serve,
     remove_waiter,
 )
-from aiotensor._native.memory.forecast cimport count_keepers, outlook_of, set_outlook
+from aiotensor._native.memory.forecast cimport note_letting_go, outlook_of, remove_keeper, set_outlook
 from aiotensor._native.memory.placement cimport place, unplace
 from aiotensor._native.memory.starvation cimport note_end, note_grant, note_release, note_return
 
@@ -71,9 +71,6 @@ cdef Buffer* new_buffer(Memory* memory, Side side, size_t nbytes, uint64_t tenso
 
 cdef void expect_return(Buffer* buffer, bint may_stay) noexcept nogil:
     buffer.may_stay = may_stay
-    if buffer.owner != NULL and not buffer.is_keeper:
-        buffer.is_keeper = True
-        count_keepers(1)
     if buffer.block != NULL or buffer.request != NULL:
         note_release(buffer)
         set_outlook(buffer, outlook_of(buffer))
@@ -132,8 +129,6 @@ cdef void recycle(Buffer* buffer) noexcept nogil:
         if memory.closed:
             memory.wake_pool_thread(memory)
     release_borrowed(buffer.owner)
-    if buffer.is_keeper:
-        count_keepers(-1)
     del buffer
     release_memory(memory)
 
@@ -145,6 +140,15 @@ cdef void release_borrowed(PyObject* borrowed) noexcept nogil:
     release_later(borrowed)
     for memory in waited_for[0]:
         expect_release(memory)
+
+
+cdef void end_keeper(uint64_t turn) noexcept nogil:
+    remove_keeper()
+    if turn == 0:  # the call was refused
+        return
+    for memory in waited_for[0]:
+        if memory.generation == generation():
+            note_letting_go(memory, turn)
 
 
 cdef void expect_release(Memory* memory) noexcept nogil:

@@ -11,9 +11,10 @@ then is the forecast "in doubt", and a request must be harmless however the gues
 seldom holds a lease up for long, after `DOUBT_SECONDS` just three outcomes count: none returns, the likely
 ones do, all do.
 
-Memory that only exports hold returns with a call only if that call holds the export, through a *keeper*: a
-function, a wrap, or an array on memory that is not NumPy's. Or it is *overdue*: its last call has only just
-ended, and the export is a variable that is about to go, as the array of a lease is. Otherwise it stays.
+Memory that only exports hold can return with a call only if that call is a *keeper*: one that has a function,
+a wrap, or an array on memory that is not NumPy's. An export may also outlive its last call by a moment, as a
+variable of the task that awaited it; the array of a lease does. At all other times that memory is sure to
+stay.
 """
 
 from aiotensor._native.core.graph cimport all_ended_before
@@ -39,7 +40,10 @@ from aiotensor._native.memory.ledger cimport (
 )
 
 cdef double DOUBT_SECONDS = 0.5
-cdef size_t keepers = 0  # of every runtime, since one may borrow another's export
+
+# These are of every runtime, since one may borrow another's export.
+cdef size_t keepers = 0
+cdef double last_let_go = 0  # when a call last ended and may have left an export in a variable
 
 
 cdef enum Estimate:
@@ -82,7 +86,7 @@ cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil:
     if outlook == OWNED and buffer.outlook != OWNED:
         buffer.caller = 0  # starvation.pyx has stopped counting it as its caller's
     if outlook == UNLIKELY and buffer.outlook in (CERTAIN, LIKELY):
-        budget.last_overdue = now()
+        note_letting_go(buffer.memory, buffer.last_use)
     buffer.outlook = outlook
     if outlook != OWNED:
         buffer.forecast_entry = add_plain(
@@ -90,18 +94,34 @@ cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil:
         )
 
 
-cdef void count_keepers(int change) noexcept nogil:
+cdef void add_keeper() noexcept nogil:
     global keepers
-    keepers += change
+    keepers += 1
 
 
-cdef inline bint has_overdue(Budget* budget) noexcept nogil:
-    return budget.unlikely != 0 and now() - budget.last_overdue < DOUBT_SECONDS
+cdef void remove_keeper() noexcept nogil:
+    global keepers, last_let_go
+    keepers -= 1
+    last_let_go = now()
+
+
+cdef void note_letting_go(Memory* memory, uint64_t turn) noexcept nogil:
+    global last_let_go
+    last_let_go = now()
+    cdef AllocationRequest* oldest = oldest_of_all(memory)
+    if oldest == NULL or turn < oldest.turn:  # or else later traffic could keep a stuck waiter in doubt
+        memory.last_let_go = last_let_go
+
+
+cdef inline bint is_recent(double time) noexcept nogil:
+    return now() - time < DOUBT_SECONDS
 
 
 cdef Amount unlikely_returns(Memory* memory, Budget* budget) noexcept nogil:
-    # A keeper that has ended may yet have to pass a fence, and to be dropped by Python.
-    return budget.unlikely if keepers or memory.unfenced or memory.unreleased or has_overdue(budget) else 0
+    # What a keeper held may yet have to pass a fence, and to be dropped by Python.
+    if budget.unlikely and (keepers or memory.unfenced or memory.unreleased or is_recent(last_let_go)):
+        return budget.unlikely
+    return 0
 
 
 cdef Amount opening_balance(Memory* memory, Budget* budget, Estimate estimate) noexcept nogil:
@@ -140,7 +160,7 @@ cdef bint is_known_stuck(AllocationRequest* request) noexcept nogil:
     cdef Memory* memory = request.memory
     if not all_ended_before(&memory.pending, request.turn) or memory.unfenced or memory.unreleased:
         return False
-    if has_overdue(&memory.budgets[0]) or has_overdue(&memory.budgets[1]):
+    if (memory.budgets[0].unlikely or memory.budgets[1].unlikely) and is_recent(memory.last_let_go):
         return False
     return request.refused or not all_fits(memory, request.needs)
 
@@ -166,7 +186,7 @@ cdef Amount room_for(Memory* memory, int side, uint64_t turn) noexcept nogil:
     cdef AllocationRequest* oldest = oldest_of_all(memory)
     if not is_in_doubt(memory, oldest):
         return min(room, least_slack(memory, budget, horizon(memory, turn, EXPECTED), EXPECTED))
-    if now() - oldest.since < DOUBT_SECONDS:
+    if is_recent(oldest.since):
         return min(room, least_slack(memory, budget, horizon(memory, turn, BEST), WORST))
     cdef Estimate estimate
     for estimate in range(WORST, <int>BEST + 1):

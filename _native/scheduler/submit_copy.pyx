@@ -6,7 +6,7 @@ from aiotensor._native.core.graph cimport ERRORS, Node, advance, depend, satisfy
 from aiotensor._native.devices.device cimport DEVICE, HOST, may_launch
 from aiotensor._native.executor.commands cimport Place
 from aiotensor._native.executor.host_kernel cimport COPY
-from aiotensor._native.executor.lanes cimport Job, add_step, lend, set_up_job, use_buffer
+from aiotensor._native.executor.lanes cimport Job, add_step, mark_keeper, set_up_job, use_buffer
 from aiotensor._native.executor.staging cimport Step
 from aiotensor._native.executor.tiles cimport can_stay_on_device, is_serial, plan_tiles
 from aiotensor._native.memory.buffers cimport Buffer
@@ -196,7 +196,9 @@ cdef void submit_copies(
         follow_syncs(NULL, syncs)
         return
 
-    lend(job, borrowed, is_keeper)
+    job.borrowed = borrowed
+    if is_keeper:
+        mark_keeper(job)
     if not syncs.empty():
         follow_syncs(job, syncs)
     follow_gates(call, job, ERRORS)

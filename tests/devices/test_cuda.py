@@ -290,12 +290,12 @@ def test_copies_between_cards(make_runtime):
 
 
 async def test_a_sticky_error_fails_every_waiter(rt, stand_in, stream):
-    tensor = await rt.zeros(MIB, "uint8")
+    tensor, small = await rt.zeros(MIB, "uint8"), await rt.zeros(4)
     stand_in.pause(1)
     stand_in.gate(stream)
     unset = rt.event()
     waiters = [tensor.to_device(), tensor.fill(1), tensor.numpy(), rt.record(stream), unset]
-    waiters.append(rt.empty(4).clear(after=unset))
+    waiters.append(small.clear(after=unset))
     await until(lambda: stand_in.calls("cuMemcpyHtoDAsync"))
     stand_in.lose(ILLEGAL_ADDRESS)
     for error in await asyncio.gather(*waiters, return_exceptions=True):

@@ -1,5 +1,8 @@
 """rt.run with the arrays of PyTorch and JAX."""
 
+import asyncio
+import gc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +64,11 @@ async def test_a_later_write_waits_for_what_jax_has_dispatched(rt, is_returned):
     t.fill(7)
     await ran
     assert results[0].is_ready() and results[0] == 1 << 16
+    t.free()
+    async with asyncio.timeout(30):  # JAX's thread lets go of its input some time after the result is ready
+        while rt.stats().host.in_use:
+            gc.collect()
+            await asyncio.sleep(0)
 
 
 def test_jax_cannot_write_a_tensor(rt):

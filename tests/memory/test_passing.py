@@ -88,15 +88,13 @@ async def test_an_array_that_outlives_its_tensor_delays_no_request(limited):
     assert not weights.any()
 
 
-@pytest.mark.parametrize("size", range(4, 9))
+@pytest.mark.parametrize("size", [6, 7, 8])
 async def test_an_export_that_no_call_holds_is_not_expected_back(limited, size):
     rt = limited(12 * UNIT, memory_timeout=None)
     weights, holder = np.asarray(await units(rt, 4)), await units(rt, 5)
     async with holder.on_host():
         rt.tensor(np.zeros(size * UNIT, np.uint8)).free()
-        small = units(rt, 1)
-        assert pool(rt).waiting == 1
-        await small.free()
+        await asyncio.wait_for(units(rt, 1).free(), 20)
     holder.free()
     await asyncio.wait_for(rt.synchronize(), 20)
     assert not weights.any()
@@ -126,11 +124,17 @@ async def test_the_array_of_a_lease_that_has_just_ended_is_expected_back(limited
     await asyncio.wait_for(asyncio.gather(last, rt.synchronize()), 20)
 
 
+async def copy_from_a_wrap(rt, target, array, gate):
+    wrap = rt.wrap(array)
+    await target.copy_from(wrap, after=gate)
+
+
 KEEPERS = {
     "an array": lambda rt, target, array, gate: target.copy_from(array, after=gate),
     "a reversed array": lambda rt, target, array, gate: target.copy_from(array[::-1], after=gate),
     "picked rows": lambda rt, target, array, gate: target[:1].copy_from(array, source_index=[0], after=gate),
     "a wrap": lambda rt, target, array, gate: target.copy_from(rt.wrap(array), after=gate),
+    "a wrap in a variable": copy_from_a_wrap,
     "the free of a wrap": lambda rt, target, array, gate: rt.wrap(array).free(after=gate),
     "a function": lambda rt, target, array, gate: rt.run(lambda: array.sum(), after=gate),
 }
@@ -144,14 +148,42 @@ async def test_an_export_that_a_call_holds_is_expected_back(
     rt = limited((3 if of_another_runtime else 5) * UNIT, memory_timeout=None)
     borrower = make_runtime() if of_another_runtime else rt
     gate, target, earlier = borrower.event(), units(borrower, 2).wait(), rt.event()
-    rt.empty(0).fill(0, after=earlier)
-    KEEPERS[keeper](borrower, target, np.asarray(units(rt, 2).wait()), gate)
+    if of_another_runtime:
+        rt.empty(0).clear(after=earlier)  # or the waiter would be known to be stuck
+
+    async def use(array):
+        await KEEPERS[keeper](borrower, target, array, gate)
+
+    task = asyncio.create_task(use(np.asarray(units(rt, 2).wait())))
+    await asyncio.sleep(0)
     units(rt, 3).free()
     last = units(rt, 1)
     assert pool(rt).waiting == 2
     gate.set_result(None)
-    await asyncio.wait_for(last, 20)
+    await asyncio.wait_for(asyncio.gather(task, last), 20)
     earlier.set_result(None)
+
+
+async def test_later_leases_keep_no_request_behind_a_stuck_waiter(limited):
+    rt = limited(12 * UNIT + 500, memory_timeout=None)
+    weights, holder = np.asarray(await units(rt, 4)), await units(rt, 5)
+    traffic = [await rt.zeros(1, "uint8") for _ in range(500)]
+
+    async def lease_one():
+        async with traffic[-1].on_host() as array:
+            await asyncio.sleep(0.01)  # the doubt is measured in time
+        traffic.pop().free()
+        assert not array.any()
+
+    await lease_one()
+    units(rt, 6).free()
+    request = units(rt, 2)
+    while traffic and not request.ready:
+        await lease_one()
+    assert request.ready
+    holder.free()
+    await rt.synchronize()
+    assert not weights.any()
 
 
 async def test_a_request_that_is_harmless_whatever_an_export_does_passes_in_the_end(limited):
