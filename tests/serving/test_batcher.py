@@ -234,6 +234,7 @@ class TestErrors:
             (lambda items: None, TypeError, "it returned NoneType"),
             (iter, TypeError, "it returned list_iterator"),
             (dict.fromkeys, TypeError, "it returned dict"),
+            (lambda items: (items, np.array(items), items), TypeError, "return list(zip(*outputs))"),
         ],
     )
     async def test_a_wrong_number_of_answers_fails_every_caller(self, fn, error, message, isolate):

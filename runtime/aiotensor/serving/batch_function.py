@@ -10,6 +10,10 @@ from aiotensor.pipeline.functions import is_async, name_of
 from aiotensor.pipeline.stages.base import as_failure
 
 
+def _has_rows(value: Any, count: int) -> bool:
+    return len(value) == count if isinstance(value, list) else getattr(value, "shape", ())[:1] == (count,)
+
+
 class BatchFunction:
     """The user's `fn`. A plain one has threads of its own, so that other work cannot keep it waiting."""
 
@@ -59,6 +63,11 @@ class BatchFunction:
             raise TypeError(
                 f"Batcher: {self.name} must return a list or an array with an answer for each item, but it "
                 f"returned {type(result).__name__}"
+            )
+        if isinstance(result, tuple) and len(result) > 1 and all(_has_rows(part, count) for part in result):
+            raise TypeError(
+                f"Batcher: {self.name} returned a tuple whose parts each have a row for each item. If they "
+                "are several outputs, return list(zip(*outputs)); if they are the answers, list(answers)"
             )
         unsplit: Any = result
         if (length := len(result)) == count:
