@@ -30,6 +30,8 @@ SOURCES = {
     "large list": lambda: arrow(pa.large_list(pa.int64())),
     "list view": lambda: arrow(pa.list_view(pa.int32())),
     "frame": lambda: arrow(pa.list_(pa.int32())).to_pandas(),
+    "a column of lists": lambda: {"ids": LISTS, "row": np.arange(50)},
+    "a column of arrays": lambda: {"ids": [np.array(ids, "int32") for ids in LISTS], "row": np.arange(50)},
     "python lists": lambda: [{"ids": ids, "row": row} for row, ids in enumerate(LISTS)],
     "strided arrays": lambda: [{"ids": np.repeat(ids, 2)[::2], "row": row} for row, ids in enumerate(LISTS)],
 }

@@ -141,8 +141,8 @@ def as_conversions(given: Mapping[Any, FieldConversion] | FieldConversion | None
 def check_fields(conversions: Conversions, fields: Collection[Hashable]) -> None:
     for field in conversions:
         if field not in fields:
-            named = "convert names no field" if field is None else f"convert names {field!r}"
-            raise ValueError(f"DataLoader: {named}, but the numeric fields are {list(fields)}")
+            named = "no field, as convert={field: conversion} would" if field is None else repr(field)
+            raise ValueError(f"DataLoader: convert names {named}, but the numeric fields are {list(fields)}")
 
 
 def check_companions(field: Hashable, part: ColumnPart, siblings: Container[Hashable] | None) -> None:

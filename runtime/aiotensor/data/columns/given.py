@@ -1,5 +1,6 @@
 """Turns what a user gives as a column into one: an array, the path of a .npy file, or a list of paths."""
 
+import operator
 import os
 from collections.abc import Hashable
 from typing import Any
@@ -76,6 +77,14 @@ def _as_shard(engine: Engine, field: Hashable, given: Any) -> Array:
     if not shard.ndim:
         raise ValueError(f"{operation} is 0-d, and so has no rows")
     return shard
+
+
+def keeping_uneven_rows(given: Any) -> Any:
+    """A list of rows of several lengths, as a tokenizer gives it, as an array that holds those rows."""
+    if not isinstance(given, list | tuple) or any(map(is_path, given)):
+        return given
+    is_uneven = len(set(map(operator.length_hint, given))) > 1
+    return np.fromiter(given, object, len(given)) if is_uneven else given
 
 
 def as_array_column(engine: Engine, field: Hashable, given: Any) -> ArrayColumn:

@@ -13,12 +13,13 @@ from aiotensor._native.loader.prefetch_queue import PendingBatch, PrefetchQueue,
 from aiotensor._native.loader.sample_order import SampleOrder
 from aiotensor.arguments import as_rows
 from aiotensor.data.columns.base import Column, ColumnPart, ColumnReader, Samples
-from aiotensor.data.columns.given import as_array_column
+from aiotensor.data.columns.given import as_array_column, keeping_uneven_rows
 from aiotensor.data.convert import Conversions, check_companions, check_fields
 from aiotensor.data.drivers.base import Feed
 from aiotensor.data.sampling import IndexRange, Keys
 from aiotensor.data.settings import Settings
 from aiotensor.data.sources.base import IndexedSource, without_threads
+from aiotensor.data.tables.pad import Pad
 from aiotensor.data.tables.recognize import as_table_column
 
 # Threads for the columns that run Python, by default. Each holds its batches' values outside the pool.
@@ -29,7 +30,10 @@ class _Columns:
     def __init__(self, settings: Settings, source: Mapping[Any, Any], conversions: Conversions) -> None:
         if not source:
             raise ValueError("DataLoader: the source has no columns")
-        columns = {field: self._as_column(settings, field, given) for field, given in source.items()}
+        columns = {
+            field: self._as_column(settings, field, given, conversions.get(field))
+            for field, given in source.items()
+        }
         lengths = {field: len(column) for field, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"DataLoader: the columns differ in length: {lengths}")
@@ -43,7 +47,9 @@ class _Columns:
         }
 
     @staticmethod
-    def _as_column(settings: Settings, field: Hashable, given: Any) -> Column:
+    def _as_column(settings: Settings, field: Hashable, given: Any, conversion: Any) -> Column:
+        if isinstance(conversion, Pad):
+            given = keeping_uneven_rows(given)
         column = given if isinstance(given, Column) else as_table_column(field, given)
         return as_array_column(settings.engine, field, given) if column is None else column
 
