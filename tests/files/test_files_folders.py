@@ -132,7 +132,7 @@ DIFFUSERS = "diffusion_pytorch_model"
         ("model.safetensors", ["model.fp16.safetensors"]),
         ("model.safetensors", ["model.safetensors.index.fp16.json", *FP16_SHARDS]),
         ("model.safetensors", ["consolidated.safetensors"]),
-        (INDEX, ["model.safetensors", "model.safetensors.index.fp16.json"]),
+        (INDEX, ["model.fp16.safetensors", "model.safetensors.index.fp16.json"]),
         (INDEX, ["consolidated.safetensors.index.json"]),
         (f"{DIFFUSERS}.safetensors", [f"{DIFFUSERS}.fp16.safetensors", f"{DIFFUSERS}.non_ema.safetensors"]),
         (f"{DIFFUSERS}.fp16.safetensors", ["config.json"]),
@@ -152,6 +152,13 @@ async def test_which_file_a_folder_means(rt, tmp_path, meant, others):
     if meant.endswith(".json"):
         (tmp_path / meant).write_text(json.dumps({"weight_map": {"a": "shard"}}))
     assert plain(await at.load(rt, tmp_path)) == plain({"a": numbers(2)})
+
+
+async def test_an_index_beside_a_single_file_is_loaded_with_a_warning(rt, tmp_path, logged):
+    await at.save(tmp_path, {"a": numbers(2)}, max_shard_size=1000)
+    await at.save(tmp_path / "model.safetensors", {"b": numbers(2)})
+    assert list(await at.load(rt, tmp_path)) == ["a"]
+    assert "model.safetensors, which from_pretrained would read" in logged.pop().getMessage()
 
 
 async def test_a_file_with_no_ending_is_known_by_its_start(rt, tmp_path):

@@ -1,6 +1,7 @@
 """Sharded checkpoints: an index file says which safetensors file beside it holds each tensor."""
 
 import json
+import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,8 @@ _VARIANT = re.compile(  # such as fp16
 )
 _MOST_REQUESTS = 16  # for the headers of remote shards
 
+_logger = logging.getLogger("aiotensor")
+
 
 def find_checkpoint(folder: str, listed: Iterable[str]) -> str:
     """Which of the files in a folder to load."""
@@ -40,6 +43,12 @@ def find_checkpoint(folder: str, listed: Iterable[str]) -> str:
     groups = ([name for name in files if name.lower().endswith(suffix)] for suffix in _BY_PREFERENCE)
     found = next(filter(None, groups), [])
     if len(found) == 1 and not _ONE_OF_SEVERAL.search(found[0]):
+        if found[0] == INDEX_NAME and SINGLE_NAME in files:
+            _logger.warning(
+                "%s has both %s, which is loaded, and %s, which from_pretrained would read. One may be left "
+                "from an older save: delete it, or pass the path of the one to load",
+                folder, INDEX_NAME, SINGLE_NAME,
+            )  # fmt: skip
         return found[0]
     for name in STANDARD_NAMES:
         if name in files:
