@@ -174,6 +174,37 @@ else:
     assert asyncio.run(at.describe(tmp_path / "folder"))["0"].shape == (1 << 20,)
 
 
+@pytest.mark.parametrize("options", ["'x.safetensors'", "'.', max_shard_size=1 << 20"])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_save_on_a_runtime_that_is_never_closed_ends_at_exit(tmp_path, options, is_gated):
+    program = f"""
+import numpy as np, aiotensor as at
+rt = at.Runtime("cpu")
+gate = rt.event() if {is_gated} else None
+at.save({options}, data=[np.ones(1 << 22)], rt=rt, after=gate)
+"""
+    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
+    assert (ran.returncode, ran.stderr) == (0, b"")
+    if is_gated:
+        assert not os.listdir(tmp_path)
+    else:
+        assert asyncio.run(at.describe(tmp_path))["0"].shape == (1 << 22,)
+
+
+def test_a_save_that_has_ended_does_not_make_the_exit_close_its_runtime(tmp_path):
+    program = """
+import atexit
+atexit.register(lambda: print(gate.done()))
+import aiotensor as at
+rt = at.Runtime("cpu")
+gate, tensor = rt.event(), rt.zeros(4)
+at.save("x.npy", tensor).wait()
+at.save("folder", [tensor], max_shard_size=100).wait()
+"""
+    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
+    assert (ran.stdout, ran.stderr) == (b"False\n", b"")
+
+
 # Bytes
 
 

@@ -1,6 +1,5 @@
 """The runtimes behind calls that are given none, and no Tensor: one for each device, opened on first use."""
 
-import atexit
 import os
 from typing import Any
 
@@ -14,9 +13,7 @@ _runtimes: dict[tuple[int, str], Runtime] = {}  # by process too: a forked child
 def private_engine(device: str) -> Engine:
     key = os.getpid(), device
     if key not in _runtimes:
-        runtime = Runtime(device)
-        if _runtimes.setdefault(key, runtime) is runtime:
-            atexit.register(runtime.close)  # this finishes the saves that nobody waited for
+        _runtimes.setdefault(key, Runtime(device))  # another thread may have come first
     return _runtimes[key]._engine
 
 

@@ -10,6 +10,7 @@ from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.io.atomic_writer import Commit
 from aiotensor.events import After, WaitEvent
 from aiotensor.files import commits
+from aiotensor.files.at_exit import finished_at_exit
 from aiotensor.files.contents import Contents, Layout
 from aiotensor.files.formats import sharded_index, table
 from aiotensor.files.local import LocalPath
@@ -20,6 +21,10 @@ from aiotensor.runtime import Runtime
 from aiotensor.system_limits import as_limit
 
 _SHARD_METADATA = {"format": "pt"}  # transformers refuses a shard whose metadata does not say so
+
+
+class _Commit(Commit):
+    """Unlike its base, it can be referred to weakly."""
 
 
 def save(
@@ -127,11 +132,11 @@ def _save_file(location: Location, contents: Contents, writes: OpBuilder, layout
         file = location.pending_write(layout.header)
         contents.add_writes(writes, file, layout)
         commit = OpBuilder(contents.engine, b"save", writes.submit(None))
-        commit.run(Commit(file), None, None, 0, 1)
+        commit.run(finished_at_exit(contents.engine, _Commit(file)), None, None, 0, 1)
         return commit.submit(None)
     [upload], prepared = _prepare(contents, writes, {location: layout})
     send = functools.partial(commits.write_now, upload)
-    finish = commits.in_call_order(location, send, upload.discard)
+    finish = finished_at_exit(contents.engine, commits.in_call_order(location, send, upload.discard))
     return running.run(contents.engine, finish, name=b"save", after=prepared)
 
 
@@ -161,7 +166,7 @@ def _save_shards(folder: Location, contents: Contents, writes: OpBuilder, most_b
     commit = functools.partial(
         commits.replace_checkpoint, folder, dict(zip(layouts, shards, strict=True)), index
     )
-    finish = commits.in_call_order(folder, commit, discard)
+    finish = finished_at_exit(contents.engine, commits.in_call_order(folder, commit, discard))
     return running.run(contents.engine, finish, name=b"save", after=prepared)
 
 
