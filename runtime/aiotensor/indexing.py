@@ -9,7 +9,7 @@ import numpy as np
 from aiotensor._native.bindings.index import Index
 from aiotensor._native.bindings.view import View
 from aiotensor.arguments import MOST_BYTES, MOST_DIMENSIONS, as_axis, as_position, as_positions
-from aiotensor.interop.imports import as_source
+from aiotensor.interop.imports import as_source, is_dlpack_array
 
 _INTEGERS = (int, np.integer)
 
@@ -24,7 +24,7 @@ class Selection(NamedTuple):
 
 def as_index(operation: str, name: str, view: View, given: Any, length: int) -> Index:
     """A private copy of the positions that `given` picks out of `length`, for an operation on `view`."""
-    if hasattr(given, "__dlpack__"):
+    if is_dlpack_array(given):
         source = as_source(operation, view.engine, given)
         if not isinstance(source, View):
             given = source

@@ -37,8 +37,8 @@ class Leaf(NamedTuple):
 
 
 def is_array(value: object) -> bool:
-    """Whether this is a Tensor, a NumPy array or any other DLPack producer."""
-    return hasattr(type(value), "__dlpack__")
+    """Whether this is a Tensor, a NumPy array or any other DLPack producer, but not NumPy's scalar."""
+    return hasattr(type(value), "__dlpack__") and not isinstance(value, np.generic)
 
 
 def spell_path(path: TreePath, root: str = "tree") -> str:

@@ -19,8 +19,13 @@ _MANAGED = 13  # CUDA's, which the host and every card can reach
 _PLAIN_ITEMS = frozenset({bool, int, float, complex, np.ndarray, *np.sctypeDict.values()})
 
 
+def is_dlpack_array(data: Any) -> bool:
+    # Since NumPy 2.6 its scalars have the method too, even strings and others that DLPack cannot describe.
+    return hasattr(data, "__dlpack__") and not isinstance(data, np.generic)
+
+
 def _is_producer(data: Any) -> bool:
-    return hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray)
+    return is_dlpack_array(data) and not isinstance(data, np.ndarray)
 
 
 def _is_lazy(data: Any) -> bool:
@@ -136,7 +141,7 @@ def _as_arrays(operation: str, engine: Engine, data: Any) -> Any:
     if type(data) is np.ndarray:
         check_array(operation, data)
         return data
-    if not hasattr(data, "__dlpack__"):
+    if not is_dlpack_array(data):
         return data
     source = as_source(operation, engine, data)
     if isinstance(source, View):

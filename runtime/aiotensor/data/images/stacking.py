@@ -89,7 +89,7 @@ def _as_source(engine: Engine, position: int, sample: Any) -> Any:
     source = unwrap(sample)
     if isinstance(source, str):  # or a request could have a server open any file
         raise TypeError(f"{_name(position)} is text; pass an image's bytes, or a pathlib.Path for a file")
-    return imports.as_source("stack", engine, source) if hasattr(source, "__dlpack__") else source
+    return imports.as_source("stack", engine, source) if imports.is_dlpack_array(source) else source
 
 
 def _copy_to(engine: Engine, source: View, gates: list[WaitEvent[Any]]) -> View:
