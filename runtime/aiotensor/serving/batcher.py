@@ -227,6 +227,7 @@ class Batcher(Generic[Item]):
         outcome = await self._fn.call([request[1] for request in batch])
         if isinstance(outcome, list) or not self._isolate or len(batch) == 1:
             self._deliver(batch, outcome)
+            del outcome  # in Python 3.12 its traceback reaches this frame, which would make a cycle
             return
         logger.info(
             "Batcher: a batch of %d failed with %s; trying each item alone", len(batch), repr(outcome)
