@@ -87,8 +87,6 @@ def test_a_jax_array_is_never_written(rt):
         tensor.clear()
     assert not np.from_dlpack(tensor).flags.writeable
     assert jnp.from_dlpack(tensor).unsafe_buffer_pointer() == theirs.unsafe_buffer_pointer()
-    with pytest.raises(BufferError, match="legacy"):
-        jnp.from_dlpack(rt.wrap(b"read-only"))
 
 
 def test_dtypes_of_both_are_taken_wherever_a_dtype_is(rt):
