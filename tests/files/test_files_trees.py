@@ -299,3 +299,22 @@ def test_ctrl_c_cancels_load_blocking(limited, path, in_a_loop):
     loop.close()
     rt.synchronize().wait()
     assert (rt.stats().host.waiting, rt.stats().host.in_use) == (0, held.nbytes)
+
+
+async def test_ctrl_c_cancels_load_blocking_while_its_thread_starts(limited, path, monkeypatch):
+    rt = limited(6000, memory_timeout=10)
+    await at.save(path, numbers(1000))
+    held, start = await rt.zeros(1000), threading.Thread.start
+
+    def start_until_interrupted(thread):
+        monkeypatch.setattr(threading.Thread, "start", start)
+        start(thread)
+        while not rt.stats().host.waiting:
+            os.sched_yield()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", start_until_interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        at.load_blocking(rt, path)
+    rt.synchronize().wait(5)
+    assert (rt.stats().host.waiting, rt.stats().host.in_use) == (0, held.nbytes)

@@ -40,13 +40,14 @@ def _run_on_a_thread(main: Coroutine[Any, Any, None]) -> None:
             ended.set()
 
     thread = threading.Thread(target=serve, name="aiotensor load")
-    thread.start()
     try:
+        thread.start()  # the load may be under way before this returns
         ended.wait()
     except BaseException:
         with contextlib.suppress(RuntimeError):  # it has just ended, and its loop is closed
             loop.call_soon_threadsafe(task.cancel)
         raise
     finally:
-        thread.join()
+        if thread.is_alive():
+            thread.join()
     task.result()
