@@ -170,13 +170,12 @@ cdef class Engine:
         if failure.kind != DEVICE_LOST:
             failure.message = string(name).append(": ").append(failure.message)
             raise into_exception(failure)
-        error = describe(failure)
-        failure.seen = True
+        pending = &self.scheduler.memory.pending
         lock()
-        note_if_lost(&self.scheduler.memory.pending, failure)  # nobody else may be touching the device
-        drop_failure(failure)
+        drop_failure(note_if_lost(pending, failure))  # nobody else may be touching the device
         advance_and_unlock()
-        raise error
+        pending.lost.seen = True
+        raise describe(pending.lost)
 
     def check_open(self, bytes name):
         self.check(name)

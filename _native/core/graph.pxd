@@ -130,8 +130,10 @@ cdef void mark_queued(Node* node, Node* stream_point) noexcept nogil
 cdef void fail(Node* node, Failure* failure) noexcept nogil
 cdef void resolve(Node* node, Failure* failure) noexcept nogil
 cdef void refuse(PendingNodes* pending, Failure* failure) noexcept nogil
-cdef void note_if_lost(PendingNodes* pending, Failure* failure) noexcept nogil
 cdef void leave_active(PendingNodes* pending) noexcept nogil
+# Takes what a driver call returned, and gives the failure to report. Every thread that touches a lost device
+# gets an error of its own; all give way to the first, so that the loss has one cause and is logged only once.
+cdef Failure* note_if_lost(PendingNodes* pending, Failure* failure) noexcept nogil
 
 # `satisfy` and `resolve` only queue a node; hooks run in `advance`. So nothing changes under a planner.
 cdef void advance() noexcept nogil

@@ -129,10 +129,15 @@ cdef void refuse(PendingNodes* pending, Failure* failure) noexcept nogil:
             resolve(node, share_failure(failure))
 
 
-cdef void note_if_lost(PendingNodes* pending, Failure* failure) noexcept nogil:
-    if failure != NULL and failure.kind == DEVICE_LOST and pending.lost == NULL:
-        pending.lost = share_failure(failure)
+cdef Failure* note_if_lost(PendingNodes* pending, Failure* failure) noexcept nogil:
+    if failure == NULL or failure.kind != DEVICE_LOST:
+        return failure
+    if pending.lost == NULL:
+        pending.lost = failure
         refuse(pending, share_failure(failure))
+    else:
+        del failure
+    return share_failure(pending.lost)
 
 
 cdef void leave_active(PendingNodes* pending) noexcept nogil:

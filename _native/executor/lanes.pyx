@@ -359,7 +359,6 @@ cdef Failure* run_chunk(WorkerContext* worker, Chunk chunk, bint* blocked) noexc
 
 cdef void finish_chunk(Lane* lane, Job* job, Failure* failure) noexcept nogil:
     cdef PendingNodes* pending = lane.lanes.pending
-    note_if_lost(pending, failure)
     if failure == NULL and pending.lost != NULL:
         failure = share_failure(pending.lost)
     job.broken |= failure != NULL
@@ -389,7 +388,6 @@ cdef void run_first_chunk(Job* job, WorkerContext* worker) noexcept nogil:
     observe(job.pending, DISPATCHED, job, NULL)
     move_cursor(job, chunk_weight(job))
     cdef Failure* failure = run_unlocked(worker, Chunk(job, Cursor(0, 0), job.cursor))
-    note_if_lost(job.pending, failure)
     job.broken |= failure != NULL
     fail(job, failure)
 
@@ -413,11 +411,11 @@ cdef Failure* run_unlocked(WorkerContext* worker, Chunk chunk) noexcept nogil:
     lanes.bytes_to_host += worker.bytes_to_host
     worker.bytes_to_device = worker.bytes_to_host = 0
     if failure == NULL:
-        return later
+        return note_if_lost(lanes.pending, later)
+    failure = note_if_lost(lanes.pending, failure)
     if later != NULL:
-        note_if_lost(lanes.pending, later)
         later.seen = True
-        drop_failure(later)
+        drop_failure(note_if_lost(lanes.pending, later))
     return failure
 
 

@@ -79,8 +79,7 @@ cdef bint poll(Lanes* lanes, StreamPoint* point) noexcept nogil:
     if failure == NULL and not passed:
         return False
     lock()
-    note_if_lost(lanes.pending, failure)
-    resolve(point, failure)
+    resolve(point, note_if_lost(lanes.pending, failure))
     cdef bint is_borrowed = point.borrowers != 0
     cdef void* handle = point.handle
     if not is_borrowed:

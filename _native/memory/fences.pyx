@@ -59,8 +59,7 @@ cdef void fence_device(void* context) noexcept nogil:
         advance_and_unlock()
         failure = memory.device.fence(memory.device)
         lock()
-        note_if_lost(&memory.pending, failure)
-        drop_failure(failure)
+        drop_failure(note_if_lost(&memory.pending, failure))
         memory.unfenced -= batch.size()
         for buffer in batch:
             buffer.needs_device_fence = False
@@ -107,9 +106,8 @@ cdef void poll(Device* device, StreamFence* fence) noexcept nogil:
 cdef void end_fence(Memory* memory, StreamFence* fence) noexcept nogil:
     cdef bint is_in_doubt = fence.failure != NULL and fence.failure.kind != DEVICE_LOST
     if fence.failure != NULL:
-        note_if_lost(&memory.pending, fence.failure)
         fence.failure.seen = is_in_doubt  # the device's fence makes up for it
-        drop_failure(fence.failure)
+        drop_failure(note_if_lost(&memory.pending, fence.failure))
     memory.unfenced -= fence.buffers.size()
     for buffer in fence.buffers:
         buffer.needs_device_fence = is_in_doubt

@@ -159,8 +159,7 @@ cdef bint grow(Memory* memory) noexcept nogil:
         request.refused = True
         enqueue(request)
     else:
-        note_if_lost(&memory.pending, failure)
-        resolve(request, failure)
+        resolve(request, note_if_lost(&memory.pending, failure))
         retry_oldest_refused(&memory.budgets[request.filed_under])  # the driver may have more
     serve(memory)
     leave_active(&memory.pending)

@@ -298,10 +298,11 @@ async def test_a_sticky_error_fails_every_waiter(rt, stand_in, stream):
     waiters.append(small.clear(after=unset))
     await until(lambda: stand_in.calls("cuMemcpyHtoDAsync"))
     stand_in.lose(ILLEGAL_ADDRESS)
-    for error in await asyncio.gather(*waiters, return_exceptions=True):
-        assert type(error) is at.DeviceError
-        assert "CUDA_ERROR_ILLEGAL_ADDRESS" in str(error)
-        assert "the process must restart" in str(error)
+    errors = await asyncio.gather(*waiters, return_exceptions=True)
+    assert {type(error) for error in errors} == {at.DeviceError}
+    (first_cause,) = {str(error) for error in errors}  # although a worker and the watcher each met it
+    assert "CUDA_ERROR_ILLEGAL_ADDRESS" in first_cause
+    assert "the process must restart" in first_cause
     with pytest.raises(at.DeviceError, match="must restart"):
         rt.zeros(1)
     with pytest.raises(at.DeviceError, match="must restart"):
@@ -316,6 +317,29 @@ async def test_a_sticky_error_met_inside_a_call_fails_the_waiters_too(rt, stand_
         rt.record()
     with pytest.raises(at.DeviceError, match="must restart"):
         await asyncio.wait_for(unset, 20)
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_a_sticky_error_is_reported_once(stand_in, stream, logged, awaited):
+    async def lose_the_card():
+        async with at.Runtime("cuda:0") as rt:
+            stand_in.gate(stream)
+            points = [rt.record(stream) for _ in range(3)]
+            stand_in.lose(ILLEGAL_ADDRESS)
+            await until(lambda: all(point.done() for point in points))
+            if awaited:
+                with pytest.raises(at.DeviceError, match="must restart"):
+                    await points[-1]
+
+    def is_reported():
+        gc.collect()
+        at.Runtime("cpu").close()  # a call on any runtime logs what is due
+        return awaited or logged
+
+    await lose_the_card()
+    await until(is_reported)
+    assert len(logged) == (0 if awaited else 1)
+    logged.clear()
 
 
 async def test_a_kernel_that_faults_in_a_lease_fails_its_readers(rt, stand_in, stream):
