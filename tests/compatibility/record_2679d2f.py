@@ -1,12 +1,10 @@
-"""Records what the installed release writes and offers, for test_released.py to hold later ones to.
+"""Writes the folder 2679d2f: the formats that were new in that commit, as its build stored them.
 
-    python tests/compatibility/record.py tests/compatibility/COMMIT
+    python -m tests.compatibility.record_2679d2f tests/compatibility/2679d2f
 
-Run it once, on a build of that commit. Never run it again over a folder that is committed.
+The tests import what the files must hold from here. Never run it over a folder that is committed.
 """
 
-import enum
-import inspect
 import json
 import pickle
 import sys
@@ -31,7 +29,6 @@ LOADERS = {
     },
 }  # fmt: skip
 PROTOCOLS = (2, 4, 5)
-NOT_CALLED = ("Tensor", "DeviceHandle", "SyncStatus")  # users are given these, and never make them
 
 
 def arrays():
@@ -74,40 +71,6 @@ def record_loader(rt, options):
     return {"options": options, "state": state, "rest": order_of(batches), "next_epoch": order_of(loader)}
 
 
-def parameters_of(function):
-    """[name, kind, repr of the default or None] for each; None if Python cannot read the signature."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):
-        return None
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
-
-
-def is_public(kind, name):
-    """Special methods count too, unless the standard library supplies them."""
-    if not name.startswith("_"):
-        return True
-    supplied = issubclass(kind, enum.Enum) or name in [*dir(object), "__setstate__", "__class_getitem__"]
-    return name.endswith("__") and not supplied and inspect.isroutine(getattr(kind, name))
-
-
-def interface():
-    names = {}
-    for name in at.__all__:
-        thing = getattr(at, name)
-        if not inspect.isclass(thing):
-            names[name] = {"parameters": parameters_of(thing)}
-            continue
-        names[name] = {"bases": [base.__name__ for base in thing.__mro__[1:]]}
-        if name not in NOT_CALLED and inspect.isfunction(thing.__init__):
-            names[name]["parameters"] = parameters_of(thing)
-        for member in dir(thing) if not issubclass(thing, Exception) else ():
-            if is_public(thing, member):
-                value = getattr(thing, member)
-                names[f"{name}.{member}"] = {"parameters": parameters_of(value)} if callable(value) else {}
-    return names
-
-
 def write_table(path, table):
     rows = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
     path.write_text("{\n" + ",\n".join(rows) + "\n}\n")
@@ -115,7 +78,6 @@ def write_table(path, table):
 
 def main(folder):
     folder.mkdir()
-    write_table(folder / "interface.json", interface())
     with at.Runtime("cpu") as rt:
         write_table(folder / "loaders.json", {name: record_loader(rt, o) for name, o in LOADERS.items()})
         tensors = {name: rt.tensor(array).wait() for name, array in arrays().items()}
