@@ -27,6 +27,7 @@ LAYERS = [
     {"_native.loader"},
     {"_native.images", "_native.tables", "_native.channel"},
     {"", "interop"},
+    {"stores"},
     {"pipeline", "files"},
     {"data"},
     {"serving", "torch"},

@@ -35,16 +35,9 @@ cdef enum:
 cdef atomic[int] open_files  # in the whole process
 
 
-cdef cppclass DestinationState:
-    string path
-    string folder
-    Mutex renaming  # like `opening`, never held together with the process's lock
-    size_t committed  # the turn of the save that is in place
-
-
 cdef cppclass TempFileState:
-    DestinationState* target
-    size_t turn
+    string target  # the absolute path that it will replace
+    string folder
     string path
     string header
     Mutex opening  # guards the next four
@@ -75,7 +68,7 @@ cdef int write_fully(int descriptor, const char* data, size_t nbytes, size_t off
 cdef int open_file(TempFileState* file) noexcept nogil:
     cdef struct_stat old
     cdef bint is_new = not file.exists
-    if is_new and stat(file.target.path.c_str(), &old) == 0:
+    if is_new and stat(file.target.c_str(), &old) == 0:
         file.mode = old.st_mode & 0o777
     # The old file's mode is set last, since it may not let us open the file again.
     cdef int flags = O_WRONLY | O_CLOEXEC | (O_CREAT | O_EXCL if is_new else 0)
@@ -148,8 +141,8 @@ cdef void discard_file(TempFileState* file) noexcept nogil:
         file.exists = False
 
 
-cdef int flush_folder(DestinationState* target) noexcept nogil:
-    cdef int descriptor = open(target.folder.c_str(), O_RDONLY | O_CLOEXEC)
+cdef int flush_folder(TempFileState* file) noexcept nogil:
+    cdef int descriptor = open(file.folder.c_str(), O_RDONLY | O_CLOEXEC)
     if descriptor < 0:
         return 0 if errno == EACCES else errno  # a folder may be writable and not readable
     cdef int error = errno if fsync(descriptor) != 0 and errno != EINVAL else 0  # EINVAL: it has no such call
@@ -157,71 +150,36 @@ cdef int flush_folder(DestinationState* target) noexcept nogil:
     return error
 
 
-cdef bint put_in_place(TempFileState* file) noexcept nogil:
-    """Rename the temporary file, unless that of a later save has overtaken it."""
-    cdef DestinationState* target = file.target
-    cdef bint renamed = False
-    target.renaming.lock()
-    if file.turn > target.committed:
-        renamed = note(file, errno if rename(file.path.c_str(), target.path.c_str()) != 0 else 0)
-        if renamed:
-            target.committed = file.turn
-            file.exists = False
-    target.renaming.unlock()
-    return renamed
-
-
 cdef void commit_file(TempFileState* file) noexcept nogil:
-    if file.error.load() == 0 and put_in_place(file):
-        note(file, flush_folder(file.target))
+    if file.error.load() == 0 and note(file, errno if rename(file.path.c_str(), file.target.c_str()) else 0):
+        file.exists = False
+        note(file, flush_folder(file))
     discard_file(file)
-
-
-cdef Failure* failure_of(TempFileState* file) noexcept nogil:
-    return system_failure(file.error.load(), file.target.path) if file.error.load() else NULL
-
-
-cdef Failure* run_commit(
-    HostKernel* kernel, char* target, const char* source, size_t position, size_t count, bint streaming
-) noexcept nogil:
-    cdef TempFileState* file = (<WriteKernel*>kernel).file
-    flush_file(file)
-    commit_file(file)
-    return failure_of(file)
-
-
-cdef class Destination:
-    """An absolute path. Of the files that share one Destination, the last made is the one that stays."""
-
-    cdef DestinationState target
-    cdef atomic[size_t] temp_files
-    cdef object __weakref__
-
-    def __cinit__(self, bytes path not None):
-        self.target.path = path
-        self.target.folder = <bytes>os.path.dirname(path)
 
 
 cdef class TempFile(HostKernelOwner):
     """Writes its source's bytes to a new file, at their position after `header`.
 
-    A `Commit` operation ends it. Or else a thread that may block calls `flush`, then `commit` or `discard`.
+    After the writes, a thread that may block calls `flush`, then `commit` or `discard`.
     """
 
     cdef TempFileState file
     cdef WriteKernel state
-    cdef Destination destination
     cdef int generation
 
-    def __cinit__(self, Destination destination not None, bytes name not None, bytes header not None):
+    def __cinit__(self, bytes target not None, bytes name not None, bytes header not None):
         self.file.descriptor = self.file.mode = -1
         self.generation = generation()
-        self.destination = destination
-        self.file.turn = destination.temp_files.fetch_add(1) + 1
-        self.file.target = &destination.target
-        self.file.path = <bytes>os.path.join(<bytes>destination.target.folder, name)
+        folder = os.path.dirname(target)
+        self.file.target = target
+        self.file.folder = <bytes>folder
+        self.file.path = <bytes>os.path.join(folder, name)
         self.file.header = header
-        self.kernel = set_up(&self.state, &self.file)
+        self.state.file = &self.file
+        self.kernel = &self.state
+        self.kernel.kind = CUSTOM
+        self.kernel.weight = 1
+        self.kernel.writes_files = True
         self.kernel.source_size = 1
         self.kernel.run = run_write
 
@@ -232,7 +190,7 @@ cdef class TempFile(HostKernelOwner):
 
     cdef int check(self) except -1:
         if self.file.error.load():
-            raise into_exception(failure_of(&self.file))
+            raise into_exception(system_failure(self.file.error.load(), self.file.target))
         return 0
 
     def flush(self):
@@ -248,23 +206,3 @@ cdef class TempFile(HostKernelOwner):
     def discard(self):
         with nogil:
             discard_file(&self.file)
-
-
-cdef class Commit(HostKernelOwner):
-    """Run for one unit, after the file's writes. It puts the file in place, or removes it and fails."""
-
-    cdef WriteKernel state
-    cdef TempFile temp_file
-
-    def __cinit__(self, TempFile temp_file not None):
-        self.temp_file = temp_file
-        self.kernel = set_up(&self.state, &temp_file.file)
-        self.kernel.run = run_commit
-
-
-cdef HostKernel* set_up(WriteKernel* kernel, TempFileState* file) noexcept:
-    kernel.kind = CUSTOM
-    kernel.weight = 1
-    kernel.writes_files = True
-    kernel.file = file
-    return kernel

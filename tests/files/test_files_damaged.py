@@ -73,9 +73,9 @@ CASES = [
             (gzip.compress(NPY), "gzip"),
         ]
     ),
-    ("a.npy", archive(("a.npy", NPY)), "name it .npz"),
-    ("a.npy", safetensors({"a": field()}, 4), "name it .safetensors"),
-    ("a.safetensors", NPY, "name it .npy"),
+    ("a.npy", archive(("a.npy", NPY)), "name that ends in .npz"),
+    ("a.npy", safetensors({"a": field()}, 4), "name that ends in .safetensors"),
+    ("a.safetensors", NPY, "name that ends in .npy"),
     ("a.csv", b"1,2\n", "ends in none of these"),
     ("a.npy", NPY[:7], "truncated"),
     ("a.npy", NPY[:50], "truncated"),

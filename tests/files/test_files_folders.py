@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor.files.local import LocalPath
+from aiotensor.stores.local import LocalPath
 
 from .arrays import numbers, plain
 from .test_files_load import write_safetensors

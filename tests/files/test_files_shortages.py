@@ -12,7 +12,7 @@ import pytest
 
 import aiotensor as at
 from aiotensor.files.formats import npy
-from aiotensor.files.local import FileSource
+from aiotensor.stores.local import FileSource
 
 from .arrays import numbers, plain
 

@@ -14,7 +14,8 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor.files import remote, transfer
+from aiotensor.files import transfer
+from aiotensor.stores import remote
 
 from . import servers
 from .arrays import numbers, plain
@@ -64,7 +65,7 @@ def assert_tells_no_secret(error, name):
 
 async def test_ranges_are_read_in_parallel_and_only_so_many(rt, web, served):
     url, options, _ = served
-    all_arrived, released = threading.Barrier(transfer.MOST_REQUESTS + 1, timeout=30), threading.Event()
+    all_arrived, released = threading.Barrier(remote.MOST_REQUESTS + 1, timeout=30), threading.Event()
 
     def hold(request):
         if request.range[0] and not released.is_set():
@@ -74,7 +75,7 @@ async def test_ranges_are_read_in_parallel_and_only_so_many(rt, web, served):
     web.before = hold
     load = asyncio.create_task(at.load(rt, url, storage_options=options, on_device=True))
     await asyncio.to_thread(all_arrived.wait)
-    assert len(web.requests) == 1 + transfer.MOST_REQUESTS
+    assert len(web.requests) == 1 + remote.MOST_REQUESTS
     released.set()
     assert plain(await load) == plain(TREE)
     assert {path.partition("?")[2] for path, _ in web.requests} == {url.partition("?")[2]}

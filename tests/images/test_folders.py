@@ -104,10 +104,10 @@ def test_a_pattern_gives_its_matches_sorted(tmp_path):
     [
         ([], ValueError, "did a glob match nothing"),
         ("no-such-*.jpg", FileNotFoundError, "no file matches"),
-        (".", IsADirectoryError, "give a pattern"),
+        (".", IsADirectoryError, "give a glob"),
         (["a.jpg", float("nan")], TypeError, "got nan"),
         ([JPEG], TypeError, "must be a str"),
-        (["a\0b"], ValueError, "zero character"),
+        (["a\0b"], ValueError, "null character"),
         (["s3://bucket/a.jpg"], ValueError, "not a local path"),
         (7, TypeError, "a pattern or a list"),
     ],

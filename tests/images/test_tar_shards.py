@@ -140,7 +140,7 @@ def test_a_column_may_take_one_of_several_endings(cpu, tmp_path):
 @pytest.mark.parametrize(("compression", "program"), [("gz", "gzip"), ("bz2", "bzip2"), ("xz", "xz")])
 def test_a_compressed_tar_is_refused_whatever_its_name(tmp_path, compression, program):
     path = write_tar(tmp_path / "a.tar", {"a.bin": os.urandom(2000)}, mode=f"w:{compression}")
-    with pytest.raises(at.FormatError, match=f"a.tar is compressed.*{program} -d"):
+    with pytest.raises(at.FormatError, match=f"a.tar .*is compressed.*{program} -d"):
         at.TarShards(path)
 
 
@@ -154,7 +154,7 @@ def test_a_compressed_tar_is_refused_whatever_its_name(tmp_path, compression, pr
         (lambda data: data[:1025] + b"?" + data[1026:], "no valid header at byte 1024"),
         (lambda data: data[:1024] + bytes(512) + data[1536:], "no valid header at byte 1536"),
         (lambda data: b"<html>Access denied</html>", "not a tar file"),
-        (lambda data: b"PK\3\4" + data, "is a zip file"),
+        (lambda data: b"PK\3\4" + data, "is a zip archive"),
         (lambda data: bytes(10240), "has no samples"),
     ],
 )

@@ -22,7 +22,8 @@ import pytest
 import aiotensor as at
 from aiotensor.data.images.threads import map_on_threads
 from aiotensor.data.position import Position
-from aiotensor.files.in_use import InUse
+from aiotensor.stores.local import LocalPath
+from aiotensor.stores.save_order import OrderedCommit
 
 FREE_THREADED = "t" in sys.abiflags
 ROUNDS = 1500 if FREE_THREADED else 30
@@ -271,10 +272,8 @@ def test_two_threads_leave_one_loop():
 
 
 def test_saves_to_one_place_share_its_order():
-    places = InUse()
-
     def find(key):
-        return places.setdefault(key, threading.Event())
+        return OrderedCommit(LocalPath(f"/{key}"), print, print)._destination
 
     assert all(one is other for one, other in at_once(range(ROUNDS), find, find))
 

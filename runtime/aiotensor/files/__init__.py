@@ -1,14 +1,13 @@
 """Loading and saving tensor files.
 
-A load goes down this list, and a save uses the same locations and formats:
+A load opens its path through `stores`, and goes down this list. A save uses the same formats.
 
-    locations   reads `path` as a `local` path or a `remote` URL, which open as `sources` of bytes
-    formats/    parse a source's header into `entries`, each a `region` of the file
+    formats/    parse a source's header into `entries`, each a region of the file
     manifest    the names in a checkpoint, and the tree that they make up
     plan        where each tensor goes: `into`, `slices`, `dtype`
     transfer    moves the bytes, with `decoding` for what cannot be read in place
 
-`saving` turns the `contents` of a tree into files; `commits` replace a folder's or a URL's checkpoint.
+`saving` turns the `contents` of a tree into files; `commits` replaces a folder's checkpoint.
 """
 
 from aiotensor.files.loading import describe, load, load_blocking, load_metadata, loads

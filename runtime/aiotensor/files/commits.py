@@ -1,57 +1,14 @@
-"""The last steps of a save to a folder or a URL. They block, so they run on a thread."""
+"""The last step of a save to a folder. It blocks, so it runs on a thread."""
 
 import contextlib
-import itertools
 import logging
-import os
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from aiotensor.errors import FormatError
 from aiotensor.files.formats import sharded_index
-from aiotensor.files.in_use import InUse
-from aiotensor.files.sources import Location, PendingWrite
+from aiotensor.stores.sources import Location, PendingWrite, write_now
 
 _logger = logging.getLogger("aiotensor")
-
-
-class _Place:
-    """Where saves are under way."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.turns = itertools.count(1)
-        self.committed = 0  # the turn of the save that is in place
-
-
-_places: InUse[_Place] = InUse()
-
-
-def in_call_order(
-    location: Location, commit: Callable[[], None], discard: Callable[[], None]
-) -> Callable[[], None]:
-    """A function that commits a save, or discards it if a later call's save is in place by then."""
-    place = _places.setdefault((os.getpid(), location.identity), _Place())
-    turn = next(place.turns)
-
-    def finish() -> None:
-        with place.lock:
-            try:
-                if turn > place.committed:
-                    commit()
-                    place.committed = turn
-            finally:
-                discard()
-
-    return finish
-
-
-def write_now(pending: PendingWrite) -> None:
-    try:
-        pending.flush()
-        pending.commit()
-    finally:
-        pending.discard()
 
 
 def replace_checkpoint(folder: Location, shards: Mapping[str, PendingWrite], index: bytes) -> None:
@@ -79,19 +36,19 @@ def replace_checkpoint(folder: Location, shards: Mapping[str, PendingWrite], ind
             for name in ours_or_old - _shards_in(index_location):
                 with contextlib.suppress(FileNotFoundError):
                     folder.inside(name).remove()
-        except OSError as error:
+        except (OSError, FormatError) as error:
             _logger.warning("save: shards that no index names may be left in %s: %s", folder.name, error)
 
 
 def _shards_in(index: Location) -> set[str]:
-    """The safetensors files beside an index that it names."""
+    """The safetensors files beside an index that it names. An index that cannot be read is an error."""
     try:
         with contextlib.closing(index.open()) as source:
-            names = sharded_index.read_index(source).shard_of.values()
+            text = sharded_index.index_text(source)
     except FileNotFoundError:
         return set()
-    except FormatError as error:
-        if "changed while it was read" in str(error):
-            raise OSError(str(error)) from None
+    try:
+        names = sharded_index.parse_index(index, text).shard_of.values()
+    except FormatError:
         return set()
     return {name for name in names if name.endswith(".safetensors") and "/" not in name}

@@ -16,11 +16,11 @@ from aiotensor._native.bindings.view import View, wrap_array
 from aiotensor.arguments import Shape
 from aiotensor.dtypes import Array, DType, as_dtype
 from aiotensor.files.entries import Entry
-from aiotensor.files.local import FileSource
 from aiotensor.files.plan import Read, is_dense, part_of
-from aiotensor.files.regions import Region
-from aiotensor.files.sources import Source
 from aiotensor.snapshots import Memory
+from aiotensor.stores.local import FileSource
+from aiotensor.stores.regions import Region
+from aiotensor.stores.sources import ByteSource
 
 _BLOCK_BYTES = 1 << 20  # zipfile joins and slices them with the GIL held
 _REMOTE_BLOCK_BYTES = 8 << 20  # each is a request
@@ -90,7 +90,7 @@ def _spool_and_read_tiles(engine: Engine, blocks: Iterable[bytes], read: Read) -
     yield from _read_tiles(engine, source, region._replace(offset=region.offset - entry.offset), target)
 
 
-def _read_tiles(engine: Engine, source: Source, region: Region, target: Memory) -> Iterator[int]:
+def _read_tiles(engine: Engine, source: ByteSource, region: Region, target: Memory) -> Iterator[int]:
     shape, dtype = region.shape, as_dtype("load", target.dtype)
     steps = _tile_shape(shape, max(dtype.itemsize, region.dtype.itemsize))
     for corner in itertools.product(*map(range, itertools.repeat(0), shape, steps)):

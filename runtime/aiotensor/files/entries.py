@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from aiotensor.arguments import MOST_BYTES, MOST_DIMENSIONS, Shape
 from aiotensor.dtypes import DType
 from aiotensor.errors import FormatError
-from aiotensor.files.regions import Region, dense_strides
-from aiotensor.files.sources import Source
+from aiotensor.stores.regions import Region, dense_strides
+from aiotensor.stores.sources import ByteSource
 
 _MOST_HINTS = 5  # each compares a name with all the others
 
@@ -18,7 +18,7 @@ _MOST_HINTS = 5  # each compares a name with all the others
 class Entry:
     """One tensor in a file. `dtype` is in this machine's byte order, and `swapped` says the file's is not."""
 
-    source: Source
+    source: ByteSource
     name: str
     shape: Shape
     dtype: DType

@@ -15,14 +15,14 @@ from aiotensor.arguments import Shape
 from aiotensor.dtypes import DType, DTypeLike, as_dtype
 from aiotensor.errors import OutOfMemoryError
 from aiotensor.files.blocking import run_to_the_end
-from aiotensor.files.locations import PathLike, StorageOptions, as_location
 from aiotensor.files.manifest import Manifest, open_checkpoint, read_metadata
 from aiotensor.files.plan import Plan, Request, is_floating
-from aiotensor.files.sources import Location, MemorySource, Source
 from aiotensor.files.transfer import Progress, Transfer
-from aiotensor.files.turns import taking_a_turn
 from aiotensor.interop.frameworks import FrameworkName, on_this_stream
 from aiotensor.runtime import Runtime, check_runtime
+from aiotensor.stores.paths import PathLike, StorageOptions, as_location
+from aiotensor.stores.sources import ByteSource, Location, MemorySource
+from aiotensor.stores.turns import taking_a_turn
 
 Result = TypeVar("Result")
 
@@ -155,13 +155,13 @@ async def load_metadata(path: PathLike, *, storage_options: StorageOptions = Non
     return await _look_at(as_location("load_metadata", path, storage_options), read_metadata)
 
 
-def _describe(source: Source) -> dict[str, TensorInfo]:
+def _describe(source: ByteSource) -> dict[str, TensorInfo]:
     manifest = Manifest(source, needs_tree=False)
     entries = manifest.entries(list(manifest.stored_as))
     return {name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()}
 
 
-async def _look_at(location: Location, read: Callable[[Source], Result]) -> Result:
+async def _look_at(location: Location, read: Callable[[ByteSource], Result]) -> Result:
     def open_and_read() -> Result:
         with contextlib.closing(open_checkpoint(location)) as source:
             return read(source)
@@ -195,7 +195,7 @@ def _as_request(
 
 async def _load(
     engine: Engine,
-    open_source: Callable[[], Source],
+    open_source: Callable[[], ByteSource],
     request: Request,
     threads: Executor | None,
     progress: Progress | None,
@@ -216,7 +216,9 @@ async def _load(
         source.close()
 
 
-def _prepare(engine: Engine, open_source: Callable[[], Source], request: Request) -> tuple[Source, Plan, Any]:
+def _prepare(
+    engine: Engine, open_source: Callable[[], ByteSource], request: Request
+) -> tuple[ByteSource, Plan, Any]:
     """All that can be done before there is memory, and takes time in proportion to the number of tensors."""
     source = open_source()
     try:

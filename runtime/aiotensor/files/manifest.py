@@ -7,19 +7,19 @@ from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry
 from aiotensor.files.formats import npy, sharded_index, stored_tree
 from aiotensor.files.formats.table import read_contents
-from aiotensor.files.sources import Location, Source
+from aiotensor.stores.sources import ByteSource, Location
 from aiotensor.trees import TreePath
 
 
-def open_checkpoint(location: Location) -> Source:
+def open_checkpoint(location: Location) -> ByteSource:
     """The file at `location`, or the one that stands for the checkpoint in that folder."""
-    found = location.open_or_list()
+    found = location.open_or_list(sharded_index.STANDARD_NAMES)
     if isinstance(found, list):
         return location.inside(sharded_index.find_checkpoint(location.name, found)).open()
     return found
 
 
-def read_metadata(source: Source) -> dict[str, Any]:
+def read_metadata(source: ByteSource) -> dict[str, Any]:
     metadata = read_contents(source).metadata
     if metadata is None:
         raise ValueError(f"load_metadata: {source.path} is one of NumPy's formats, which have no metadata")
@@ -32,7 +32,7 @@ class Manifest:
     Without `needs_tree`, one whose tree cannot be read still gives its tensors, under their stored names.
     """
 
-    def __init__(self, source: Source, needs_tree: bool) -> None:
+    def __init__(self, source: ByteSource, needs_tree: bool) -> None:
         self.path = source.path
         self._contents = contents = read_contents(source)
         self.is_one_array = isinstance(contents, npy.SingleArray)

@@ -12,11 +12,11 @@ from aiotensor.dtypes import DType
 from aiotensor.files.entries import Entry, Mismatches
 from aiotensor.files.formats.stored_tree import dotted
 from aiotensor.files.manifest import Manifest
-from aiotensor.files.regions import Box, Region
-from aiotensor.files.sources import Source
 from aiotensor.interop import imports
 from aiotensor.interop.frameworks import Framework, as_framework
 from aiotensor.snapshots import Memory, identity_of, memory_of
+from aiotensor.stores.regions import Box, Region
+from aiotensor.stores.sources import ByteSource
 from aiotensor.tensor import Tensor
 
 
@@ -76,7 +76,7 @@ class Plan:
         borrows: Whether it writes to arrays that the scheduler knows nothing of.
     """
 
-    def __init__(self, engine: Engine, source: Source, request: Request) -> None:
+    def __init__(self, engine: Engine, source: ByteSource, request: Request) -> None:
         self._engine = engine
         self._request = request
         self._framework = None

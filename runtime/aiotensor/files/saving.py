@@ -7,24 +7,20 @@ from typing import Any
 
 from aiotensor import running, trees
 from aiotensor._native.bindings.op_builder import OpBuilder
-from aiotensor._native.io.atomic_writer import Commit
 from aiotensor.events import After, WaitEvent
 from aiotensor.files import commits
 from aiotensor.files.at_exit import finished_at_exit
 from aiotensor.files.contents import Contents, Layout
 from aiotensor.files.formats import sharded_index, table
-from aiotensor.files.local import LocalPath
-from aiotensor.files.locations import PathLike, StorageOptions, as_location
-from aiotensor.files.remote import Url
-from aiotensor.files.sources import Location, PendingWrite
 from aiotensor.runtime import Runtime
+from aiotensor.stores.local import LocalPath
+from aiotensor.stores.paths import PathLike, StorageOptions, as_location
+from aiotensor.stores.remote import Url
+from aiotensor.stores.save_order import OrderedCommit
+from aiotensor.stores.sources import Location, PendingWrite, write_now
 from aiotensor.system_limits import as_limit
 
 _SHARD_METADATA = {"format": "pt"}  # transformers refuses a shard whose metadata does not say so
-
-
-class _Commit(Commit):
-    """Unlike its base, it can be referred to weakly."""
 
 
 def save(
@@ -128,16 +124,9 @@ def _as_shard_size(given: int | str) -> int:
 
 
 def _save_file(location: Location, contents: Contents, writes: OpBuilder, layout: Layout) -> WaitEvent[None]:
-    if isinstance(location, LocalPath):
-        file = location.pending_write(layout.header)
-        contents.add_writes(writes, file, layout)
-        commit = OpBuilder(contents.engine, b"save", writes.submit(None))
-        commit.run(finished_at_exit(contents.engine, _Commit(file)), None, None, 0, 1)
-        return commit.submit(None)
-    [upload], prepared = _prepare(contents, writes, {location: layout})
-    send = functools.partial(commits.write_now, upload)
-    finish = finished_at_exit(contents.engine, commits.in_call_order(location, send, upload.discard))
-    return running.run(contents.engine, finish, name=b"save", after=prepared)
+    [file], prepared = _prepare(contents, writes, {location: layout})
+    commit = OrderedCommit(location, functools.partial(write_now, file), file.discard)
+    return _queue_commit(contents, commit, prepared)
 
 
 def _save_shards(folder: Location, contents: Contents, writes: OpBuilder, most_bytes: int) -> WaitEvent[None]:
@@ -154,8 +143,8 @@ def _save_shards(folder: Location, contents: Contents, writes: OpBuilder, most_b
     index = sharded_index.encode_index(
         shard_of, {"total_size": sum(sizes.values()), **(contents.metadata or {})}
     )
+    folder = folder.resolved()  # the working directory may change meanwhile
     if isinstance(folder, LocalPath):
-        folder = LocalPath(os.path.realpath(folder.name))  # the working directory may change meanwhile
         os.makedirs(folder.name, exist_ok=True)
     shards, prepared = _prepare(contents, writes, {folder.inside(name): layouts[name] for name in layouts})
 
@@ -166,8 +155,13 @@ def _save_shards(folder: Location, contents: Contents, writes: OpBuilder, most_b
     commit = functools.partial(
         commits.replace_checkpoint, folder, dict(zip(layouts, shards, strict=True)), index
     )
-    finish = finished_at_exit(contents.engine, commits.in_call_order(folder, commit, discard))
-    return running.run(contents.engine, finish, name=b"save", after=prepared)
+    return _queue_commit(contents, OrderedCommit(folder, commit, discard), prepared)
+
+
+def _queue_commit(contents: Contents, commit: OrderedCommit, prepared: After) -> WaitEvent[None]:
+    finished_at_exit(contents.engine, commit)
+    commit.ended = running.run(contents.engine, commit, name=b"save", after=prepared)
+    return commit.ended
 
 
 def _split(sizes: dict[str, int], most_bytes: int) -> list[list[str]]:

@@ -13,14 +13,13 @@ from aiotensor._native.bindings.view import wrap_array
 from aiotensor.dtypes import Array, as_dtype
 from aiotensor.files import decoding
 from aiotensor.files.plan import Plan, Read, is_dense, part_of
-from aiotensor.files.regions import Region
-from aiotensor.files.sources import Source
 from aiotensor.snapshots import Memory
+from aiotensor.stores.regions import Region
+from aiotensor.stores.remote import MOST_REQUESTS
+from aiotensor.stores.sources import ByteSource
 
 Progress: TypeAlias = Callable[[int, int], object]
 Result = TypeVar("Result")
-
-MOST_REQUESTS = 16  # of one load from a URL
 
 _BATCH_BYTES = 16 << 20  # of the file
 _REQUEST_BYTES = 8 << 20
@@ -47,11 +46,11 @@ class Transfer:
         self._progress = progress
         self._total = sum(read.target.size * read.entry.dtype.itemsize for read in plan.reads)
         self._done = 0
-        self._batches: dict[asyncio.Task[int], Source] = {}
+        self._batches: dict[asyncio.Task[int], ByteSource] = {}
         self._writes: set[asyncio.Future[Any]] = set()  # all that may yet change a target
 
     async def run(self) -> None:
-        by_file: dict[Source, list[Read]] = {}
+        by_file: dict[ByteSource, list[Read]] = {}
         for read in self._plan.reads:
             by_file.setdefault(read.entry.source, []).append(read)
         try:
@@ -72,7 +71,7 @@ class Transfer:
         if self._plan.borrows and self._writes:  # their owner will use them as soon as the load has ended
             await asyncio.wait(self._writes)
 
-    async def _read_file(self, source: Source, reads: list[Read]) -> None:
+    async def _read_file(self, source: ByteSource, reads: list[Read]) -> None:
         if source.is_suspended:
             source = await self._on_thread(source.resume)
         if reads[0].entry.blocks is not None:
@@ -86,7 +85,7 @@ class Transfer:
         for read in filter(decoding.needs_decoding, reads):
             await self._step_through(decoding.decode(self._engine, read))
 
-    async def _read_batch(self, source: Source, pieces: list[_Piece]) -> int:
+    async def _read_batch(self, source: ByteSource, pieces: list[_Piece]) -> int:
         if source.is_remote:
             source = await self._on_thread(source.fetch, pieces[0].region.offset, pieces[-1].region.end)
         op = OpBuilder(self._engine, b"load")

@@ -15,18 +15,7 @@ from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
 from aiotensor.files.formats.npy import read_header
 from aiotensor.interop import imports
-
-_FOR_TABLES = "read it with at.Table(path)"
-_FOR_TEXT = (
-    "read it with pandas.read_csv(path), and pass the frame; or save it as Parquet, for at.Table(path)"
-)
-_OTHER_FORMATS = {
-    (".npz", ".safetensors"): "load it, and pass its arrays",
-    (".parquet", ".arrow", ".feather"): _FOR_TABLES,
-    (".csv", ".tsv"): _FOR_TEXT,
-    (".tar",): "read it with at.TarShards(path)",
-    (".jpg", ".jpeg", ".png"): "pass at.Files(paths), and convert it with at.Image",
-}
+from aiotensor.stores.advice import NPY, advice_for_name
 
 
 def is_path(value: object) -> bool:
@@ -60,9 +49,8 @@ def _as_shard(engine: Engine, field: Hashable, given: Any) -> Array:
     operation = f"DataLoader: column {field!r}"
     given = without_mask(given)
     if is_path(given):
-        for endings, remedy in _OTHER_FORMATS.items():
-            if os.fspath(given).lower().endswith(endings):
-                raise FormatError(f"DataLoader: only .npy files can be mapped, not {given}; {remedy}")
+        if advice := advice_for_name(os.fspath(given), NPY):
+            raise FormatError(f"DataLoader: only .npy files can be mapped, not {given}: {advice}")
         try:
             shard = map_npy(given)
         except OSError as error:

@@ -19,11 +19,11 @@ from aiotensor.data.columns.base import (
 )
 from aiotensor.data.images.decoding import Origins, as_part
 from aiotensor.data.images.image import Image
-from aiotensor.data.images.paths import PackedNames, Paths, as_paths, pack
 from aiotensor.data.images.threads import run_reads
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
 from aiotensor.extras import require
+from aiotensor.stores.paths import PackedNames, Paths, as_paths, pack
 
 
 class StoredColumn(Column):
@@ -107,7 +107,7 @@ class Files(StoredColumn):
     """
 
     def __init__(self, paths: Paths) -> None:
-        self._paths = PackedNames(pack(as_paths("Files", paths)))
+        self._paths = PackedNames(pack(as_paths("Files", paths, order=str)))
 
     @classmethod
     def _of_packed(cls, paths: bytes) -> Self:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from aiotensor.data.images.files import Files
-from aiotensor.data.images.paths import as_absolute, pack
+from aiotensor.stores.paths import as_absolute, pack
 
 _logger = logging.getLogger("aiotensor")
 

@@ -1,47 +1,29 @@
 """The index of a set of tar files: where each member lies, and which sample and ending it belongs to."""
 
 import os
-import stat
 
 import numpy as np
 
 from aiotensor._native.images.file_ranges import MEMBER, FileRanges
 from aiotensor._native.images.tar_index import MOST_ENDINGS, index_tar
-from aiotensor.data.images.paths import PackedNames, pack
 from aiotensor.data.images.threads import DISK_THREADS, map_on_threads
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
-
-_COMPRESSORS = {
-    b"\x1f\x8b": "gzip",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ\0": "xz",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"\x04\x22\x4d\x18": "lz4",
-}
+from aiotensor.stores.advice import SAMPLE_BYTES, TAR, advice_for_start
+from aiotensor.stores.local import open_regular
+from aiotensor.stores.paths import PackedNames, pack
 
 
 def _index_one(path: str) -> tuple[Array, bytes, list[str]]:
-    if not stat.S_ISREG(os.stat(path).st_mode):
-        raise FormatError(f"TarShards: {path} is not a regular file")
-    with open(path, "rb", buffering=0) as file:
+    with open_regular("TarShards", path) as file:
         size = os.fstat(file.fileno()).st_size
         if not size:
             raise FormatError(f"TarShards: {path} is empty. Copy it again, or leave it out")
         try:
             return index_tar(file.fileno(), size, path)
         except FormatError:
-            start = file.read(8)
-            for signature, program in _COMPRESSORS.items():
-                if start.startswith(signature):
-                    raise FormatError(
-                        f"TarShards: {path} is compressed, so its members cannot be read in any order. "
-                        f"Decompress it first, with `{program} -d`"
-                    ) from None
-            if start.startswith(b"PK\3\4"):
-                raise FormatError(
-                    f"TarShards: {path} is a zip file; unpack it, and use at.ImageFolder or at.Files"
-                ) from None
+            if advice := advice_for_start(file.read(SAMPLE_BYTES), TAR):
+                raise FormatError(f"TarShards: {path} is not a tar file: {advice}") from None
             raise
 
 

@@ -18,10 +18,10 @@ from aiotensor.data.columns.base import (
     ValueReader,
 )
 from aiotensor.data.images.files import StoredColumn
-from aiotensor.data.images.paths import PackedNames, Paths, as_paths
 from aiotensor.data.images.tar_index import TarIndex
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
+from aiotensor.stores.paths import PackedNames, Paths, as_paths
 
 _KEY = "__key__"
 

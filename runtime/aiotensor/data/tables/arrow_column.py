@@ -14,10 +14,10 @@ from aiotensor.data.columns.base import ColumnReader, FieldConversion, Unreadabl
 from aiotensor.data.tables.arrow_layouts import Layout, Lists, Scalars, Structs, UnsupportedType, layout_of
 from aiotensor.data.tables.arrow_memory import ArrowMemory
 from aiotensor.data.tables.pad import Pad
-from aiotensor.data.tables.paths import open_regular
 from aiotensor.data.tables.stored_column import StoredColumn, refuse_converting_text
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
+from aiotensor.stores.local import open_regular
 from aiotensor.system_limits import usable_memory
 
 _BAD_OFFSETS = "an offset or an index leads outside its buffer"

@@ -8,25 +8,16 @@ from typing import Any, BinaryIO, NamedTuple
 from aiotensor.data.tables import unpack_cache
 from aiotensor.data.tables.arrow_memory import ArrowMemory
 from aiotensor.data.tables.column_names import choose_columns, stored_names
-from aiotensor.data.tables.paths import map_file, open_regular
 from aiotensor.errors import FormatError
 from aiotensor.extras import require
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, wrong_format
+from aiotensor.stores.advice import SAMPLE_BYTES, TABLE, advice_for_name, wrong_format
+from aiotensor.stores.local import map_file, open_regular
+from aiotensor.stores.paths import Paths, as_absolute, as_paths, shard_order
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
-_ENDINGS = (".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc")
 _BATCH_BYTES = 16 << 20  # what is unpacked at a time
 _MOST_BATCH_ROWS = 1 << 16
 _PROBE_ROWS = 16
-
-_TO_PARQUET = "and pass the frame, or save it once with to_parquet()"
-_READERS = {
-    (".csv", ".csv.gz"): f"it is CSV; read it with pandas.read_csv, {_TO_PARQUET}",
-    (".tsv", ".tsv.gz"): f"it is TSV; read it with pandas.read_csv(sep='\\t'), {_TO_PARQUET}",
-    (".json", ".jsonl", ".ndjson", ".jsonl.gz"): f"it is JSON; read it with pandas.read_json, {_TO_PARQUET}",
-    (".xls", ".xlsx"): f"it is a spreadsheet; read it with pandas.read_excel, {_TO_PARQUET}",
-    (".npy",): "it is a NumPy array; give the loader its path as a column",
-}
 
 
 class ArrowFile(NamedTuple):
@@ -37,11 +28,17 @@ class ArrowFile(NamedTuple):
     batches: list[Any]
 
 
-def files_of(path: str) -> list[str]:
+def find_files(given: Paths) -> list[str]:
+    is_folder = isinstance(given, str | os.PathLike) and os.path.isdir(os.path.expanduser(given))
+    paths = [as_absolute("Table", given)] if is_folder else as_paths("Table", given)
+    return [file for path in paths for file in _files_of(path)]
+
+
+def _files_of(path: str) -> list[str]:
     """The path itself; or the tables in a folder, as Spark or `Dataset.save_to_disk` leaves them."""
     if not os.path.isdir(path):
         return [path]
-    names = sorted(name for name in os.listdir(path) if not name.startswith((".", "_")))
+    names = sorted((name for name in os.listdir(path) if not name.startswith((".", "_"))), key=shard_order)
     if any("=" in name and os.path.isdir(os.path.join(path, name)) for name in names):
         raise ValueError(
             f"Table: {path} is partitioned, with columns in the names of its folders. Pass the glob "
@@ -49,7 +46,7 @@ def files_of(path: str) -> list[str]:
         )
     if "state.json" in names:  # datasets keeps the results of later `map` calls there too
         names = [name for name in names if not name.startswith("cache-")]
-    if not (files := [os.path.join(path, name) for name in names if name.lower().endswith(_ENDINGS)]):
+    if not (files := [os.path.join(path, name) for name in names if name.lower().endswith(TABLE.endings)]):
         raise ValueError(f"Table: the folder {path} has no Parquet or Arrow file; pass a subfolder or a glob")
     return files
 
@@ -72,11 +69,10 @@ def open_file(path: str, columns: list[Any] | None, cache_dir: str, memory: Arro
 
 
 def _not_a_table(path: str, start: bytes) -> FormatError:
-    for endings, cause in _READERS.items():
-        if path.lower().endswith(endings):
-            return FormatError(f"Table: {path} is not a Parquet or Arrow file: {cause}")
     cause = f"it starts with {start[:8]!r}. Read any other format with pandas, and pass the frame"
-    return wrong_format(f"Table: {path}", "a Parquet or Arrow file", start, cause)
+    return wrong_format(
+        f"Table: {path}", "a Parquet or Arrow file", start, advice_for_name(path, TABLE) or cause
+    )
 
 
 @contextmanager

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from aiotensor._native.io.mapped_file import MappedFile
-from aiotensor.data.tables.paths import map_file
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
+from aiotensor.stores.local import map_file
 
 _start_of = attrgetter("start")
 

@@ -15,7 +15,6 @@ from aiotensor.data.tables.arrow_column import ArrowColumn
 from aiotensor.data.tables.arrow_memory import ArrowMemory
 from aiotensor.data.tables.column_names import choose_columns, stored_names
 from aiotensor.data.tables.pandas_column import column_of_series
-from aiotensor.data.tables.paths import expand_paths
 from aiotensor.data.tables.stored_column import StoredColumn
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
@@ -75,7 +74,7 @@ class Table(Mapping[Hashable, Column]):
             source = _read_stream(source, wanted)
             self._columns = _columns_of_arrow(source, stored_names(source.schema), wanted)
         elif isinstance(source, str | os.PathLike | list | tuple | set | frozenset | Iterator):
-            source = [file for path in expand_paths("Table", source) for file in arrow_files.files_of(path)]
+            source = arrow_files.find_files(source)
             self._columns = _columns_of_files(source, wanted, self._cache_dir)
         else:
             raise _unknown_source(source)

@@ -9,25 +9,16 @@ import numpy as np
 
 from aiotensor.arguments import as_integer
 from aiotensor.data.columns.arrays import ArrayColumn
-from aiotensor.data.tables.paths import Paths, expand_paths, map_file, open_regular
 from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
 from aiotensor.errors import FormatError
 from aiotensor.files.formats import npy
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, recognise
+from aiotensor.stores.advice import NPY, SAMPLE_BYTES, advice_for_name, advice_for_start
+from aiotensor.stores.local import map_file, open_regular
+from aiotensor.stores.paths import Paths, as_paths
 
 # llm.c's header is 256 int32: a magic number, a version and the count of tokens, then zeros.
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
-
-# Any bytes at all are valid raw tokens, so the ending is all that gives these away.
-_REMEDIES = {
-    (".txt", ".json", ".jsonl", ".csv", ".tsv"): "is text; tokenize it, and save the ids with array.tofile()",
-    (".gz", ".zst", ".xz", ".bz2", ".zip", ".tar", ".tgz"): "is compressed or an archive; unpack it first",
-    (".parquet", ".arrow", ".feather"): "is a table; read it with at.Table and at.Pad",
-    (".npz", ".pt", ".pth", ".pkl", ".safetensors", ".h5"): "is not flat; save its ids with array.tofile()",
-    (".idx",): "is an index; pass only the .bin file beside it",
-    (".npy",): "has no .npy header; if it holds raw tokens, give it or a link to it the ending .bin",
-}
 
 
 class _Contents(NamedTuple):
@@ -69,7 +60,7 @@ class Tokens(ArrayColumn):
             raise TypeError(f"Tokens: dtype is the integer type of the ids in the files, got {self._dtype}")
         if isinstance(dtype, str | np.dtype):
             self._dtype = np.dtype(dtype)  # with the byte order that was asked for
-        self._paths = expand_paths("Tokens", paths)
+        self._paths = as_paths("Tokens", paths)
 
         files = [self._map(path) for path in self._paths]
         for path, tokens in zip(self._paths, files, strict=True):
@@ -123,12 +114,14 @@ def _describe(file: BinaryIO, path: str, size: int, raw_dtype: DType) -> _Conten
     magic, version, count = struct.unpack_from("<3i", start.ljust(12, b"\0"))
     if any(magic == known for known, _ in _LLMC_DTYPES):
         return _describe_llmc(path, size, magic, version, count)
-    # Signatures of a few bytes also occur in real tokens, but those of text, such as a web page's, do not.
-    if start.isascii() and b"\0" not in start and (cause := recognise(start)):
-        raise FormatError(f"Tokens: {path} is not a token file: {cause}")
-    for endings, remedy in _REMEDIES.items():
-        if path.lower().endswith(endings):
-            raise FormatError(f"Tokens: {path} {remedy}")
+    # Any bytes are valid tokens, short signatures too. Only text, such as a web page's, or the name tells.
+    is_text = start.isascii() and b"\0" not in start
+    if advice := (is_text and advice_for_start(start)) or advice_for_name(path, NPY):
+        raise FormatError(f"Tokens: {path} is not a flat file of ids, as array.tofile() writes: {advice}")
+    if path.lower().endswith(NPY.endings):
+        raise FormatError(
+            f"Tokens: {path} has no .npy header; for raw tokens, give it or a link to it the ending .bin"
+        )
     if size % raw_dtype.itemsize:
         raise FormatError(
             f"Tokens: {path} has {size} bytes, which is not a whole number of {raw_dtype.name} tokens of "

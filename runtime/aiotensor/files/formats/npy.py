@@ -13,8 +13,8 @@ from aiotensor.dtypes import as_dtype
 from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry, check_shape
 from aiotensor.files.formats.python_literal import parse_literal
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, wrong_format
-from aiotensor.files.sources import Source, Stream
+from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
+from aiotensor.stores.sources import ByteSource, SourceStream
 
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit, which it checks only after reading the header
 
@@ -77,12 +77,12 @@ class SingleArray:
         return [self.entry for _ in names]
 
 
-def read_array(source: Source) -> SingleArray:
-    header = read_header(cast(BinaryIO, Stream(source)), source.path, source.size)
+def read_array(source: ByteSource) -> SingleArray:
+    header = read_header(cast(BinaryIO, SourceStream(source)), source.path, source.size)
     return SingleArray(as_entry(source, header, source.path, "", 0))
 
 
-def as_entry(source: Source, header: NpyHeader, where: str, name: str, start: int) -> Entry:
+def as_entry(source: ByteSource, header: NpyHeader, where: str, name: str, start: int) -> Entry:
     """The tensor of an array whose header is at byte `start`. Raises `FormatError` if none can hold it."""
     try:
         dtype = as_dtype(where, header.dtype)

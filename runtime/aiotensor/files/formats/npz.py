@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, BinaryIO, cast
 from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry
 from aiotensor.files.formats import npy
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, TORCH_ARCHIVE, wrong_format
-from aiotensor.files.sources import SeekError, Source, Stream
+from aiotensor.stores.advice import SAMPLE_BYTES, TORCH_ARCHIVE, wrong_format
+from aiotensor.stores.sources import ByteSource, SeekError, SourceStream
 
 if TYPE_CHECKING:
     from zipfile import ZipFile, ZipInfo
@@ -27,7 +27,7 @@ class Archive:
 
     metadata = None
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         import zipfile
 
         start = source.read(0, SAMPLE_BYTES)
@@ -35,13 +35,13 @@ class Archive:
             raise wrong_format(source.path, "a .npz file", start, "it does not start as a zip archive does")
         self._source = source
         with _reporting(source.path):
-            self._archive = zipfile.ZipFile(Stream(source))
+            self._archive = zipfile.ZipFile(SourceStream(source))
         self.names: dict[str, ZipInfo] = {}
         for member in self._archive.infolist():
             if member.filename.endswith("/"):
                 continue
             if member.filename.endswith("data.pkl"):
-                raise FormatError(f"{source.path} is not a .npz file: {TORCH_ARCHIVE}")
+                raise FormatError(f"{source.path} is not a .npz file: {TORCH_ARCHIVE.advice}")
             if self.names.setdefault(member.filename.removesuffix(".npy"), member) is not member:
                 raise FormatError(f"{source.path} is inconsistent: it has {member.filename!r} twice")
 
@@ -82,7 +82,7 @@ def _reporting(where: str) -> Iterator[None]:
         raise FormatError(f"{where} is damaged or truncated: {str(error) or 'it ends early'}") from None
 
 
-def _read_member(source: Source, archive: "ZipFile", name: str, member: "ZipInfo") -> Entry:
+def _read_member(source: ByteSource, archive: "ZipFile", name: str, member: "ZipInfo") -> Entry:
     where = f"{source.path}, member {member.filename!r}"
     _check_member(where, member, source.size)
     with _reporting(where):

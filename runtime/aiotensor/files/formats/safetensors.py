@@ -12,8 +12,8 @@ from aiotensor.dtypes import DType, as_dtype
 from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry, check_shape
 from aiotensor.files.formats.json_header import parse_object
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, wrong_format
-from aiotensor.files.sources import MAX_TABLE_BYTES, Source, check_table_size
+from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
+from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, check_table_size
 
 _LENGTH_BYTES = 8
 _DATA_ALIGNMENT = 64
@@ -48,7 +48,7 @@ def _dtype_of(code: str) -> DType | None:
 class Header:
     """A header whose tensors are known to fill the file exactly."""
 
-    source: Source
+    source: ByteSource
     metadata: dict[str, str]
     tensors: dict[str, Any]
     data_offset: int
@@ -72,7 +72,7 @@ class Header:
         return Entry(self.source, name, tuple(fields["shape"]), dtype, offset)
 
 
-def read_header(source: Source) -> Header:
+def read_header(source: ByteSource) -> Header:
     path = source.path
     start = source.read(0, SAMPLE_BYTES)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")

@@ -12,8 +12,9 @@ from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry
 from aiotensor.files.formats import safetensors
 from aiotensor.files.formats.json_header import parse_object
-from aiotensor.files.formats.sniff import SAMPLE_BYTES, wrong_format
-from aiotensor.files.sources import Location, Source, check_table_size
+from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
+from aiotensor.stores.remote import MOST_REQUESTS
+from aiotensor.stores.sources import ByteSource, Location, check_table_size
 
 # What `from_pretrained` looks for, in its order: that of transformers, then that of diffusers.
 SINGLE_NAME = "model.safetensors"
@@ -32,7 +33,6 @@ _VARIANT = re.compile(  # such as fp16
     r".+\.safetensors\.(index\.\w+|\w+\.index)\.json|(diffusion_pytorch_)?model\.\w+\.safetensors",
     re.IGNORECASE,
 )
-_MOST_REQUESTS = 16  # for the headers of remote shards
 
 _logger = logging.getLogger("aiotensor")
 
@@ -84,7 +84,7 @@ class Index:
         if self.location.is_remote:
             from concurrent.futures import ThreadPoolExecutor
 
-            with ThreadPoolExecutor(_MOST_REQUESTS, "aiotensor load") as threads:
+            with ThreadPoolExecutor(MOST_REQUESTS, "aiotensor load") as threads:
                 shards = list(threads.map(self._read_shard, wanted, wanted.values()))
         else:
             shards = list(map(self._read_shard, wanted, wanted.values()))
@@ -110,10 +110,18 @@ class Index:
         return header.entries(names)
 
 
-def read_index(source: Source) -> Index:
-    path = source.path
-    check_table_size(path, "index", source.size)
-    text = source.read(0, source.size)
+def read_index(source: ByteSource) -> Index:
+    assert source.location is not None
+    return parse_index(source.location, index_text(source))
+
+
+def index_text(source: ByteSource) -> bytes:
+    check_table_size(source.path, "index", source.size)
+    return source.read(0, source.size)
+
+
+def parse_index(location: Location, text: bytes) -> Index:
+    path = location.name
     try:
         table = parse_object(text)
     except ValueError as error:
@@ -123,8 +131,7 @@ def read_index(source: Source) -> Index:
         raise FormatError(f"{path} is not a checkpoint index: it needs a weight_map of tensor names to files")
     for shard in dict.fromkeys(weight_map.values()):
         _check_shard_name(path, shard)
-    assert source.location is not None
-    return Index(source.location, weight_map, metadata if isinstance(metadata, dict) else {})
+    return Index(location, weight_map, metadata if isinstance(metadata, dict) else {})
 
 
 def encode_index(shard_of: Mapping[str, str], metadata: Mapping[str, Any]) -> bytes:

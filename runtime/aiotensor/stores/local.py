@@ -1,20 +1,20 @@
 """Files and folders on this machine."""
 
+import errno
 import os
+import stat
 from collections.abc import Iterable
 from pathlib import Path
+from typing import BinaryIO, Self
 
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View
-from aiotensor._native.io.atomic_writer import Destination, TempFile
+from aiotensor._native.io.atomic_writer import TempFile
+from aiotensor._native.io.mapped_file import MappedFile
 from aiotensor._native.io.reader import ReadKernel, SourceFile
 from aiotensor.errors import FormatError
-from aiotensor.files.in_use import InUse
-from aiotensor.files.regions import Region
-from aiotensor.files.sources import Location, Source
-
-# Those with a save under way, so that saves to one path take effect in call order.
-_destinations: InUse[Destination] = InUse()
+from aiotensor.stores.regions import Region
+from aiotensor.stores.sources import ByteSource, Identity, Location
 
 
 class LocalPath(Location):
@@ -22,9 +22,12 @@ class LocalPath(Location):
         self.name = path
 
     @property
-    def identity(self) -> bytes:
+    def identity(self) -> Identity:
         path = Path(self.name)
-        return os.fsencode(path.parent.resolve() / path.name)  # a link at the path itself is not followed
+        return Identity(None, str(path.parent.resolve() / path.name))  # a link at the path is not followed
+
+    def resolved(self) -> Self:
+        return type(self)(os.path.realpath(self.name))
 
     def inside(self, name: str) -> "LocalPath":
         return LocalPath(os.path.join(self.name, name))
@@ -32,23 +35,23 @@ class LocalPath(Location):
     def beside(self, name: str) -> "LocalPath":
         return LocalPath(os.path.join(os.path.dirname(self.name), name))
 
-    def open(self) -> Source:
+    def open(self) -> ByteSource:
         return FileSource(self.name, self)
 
-    def open_or_list(self) -> Source | list[str]:
+    def open_or_list(self, guesses: Iterable[str]) -> ByteSource | list[str]:
         return os.listdir(self.name) if os.path.isdir(self.name) else self.open()
 
     def pending_write(self, data: bytes) -> TempFile:
         """As a kernel, the result appends tensors to `data`."""
-        target = self.identity
-        destination = _destinations.setdefault(target, Destination(target))
-        return TempFile(destination, f".aiotensor-{os.urandom(8).hex()}.tmp".encode(), data)
+        return TempFile(
+            os.fsencode(self.identity.path), f".aiotensor-{os.urandom(8).hex()}.tmp".encode(), data
+        )
 
     def remove(self) -> None:
         os.unlink(self.name)
 
 
-class FileSource(Source):
+class FileSource(ByteSource):
     """The file at `path`, which is `location` or holds a copy of it."""
 
     def __init__(self, path: str, location: Location) -> None:
@@ -74,7 +77,7 @@ class FileSource(Source):
     def is_suspended(self) -> bool:
         return self._suspended
 
-    def resume(self) -> Source:
+    def resume(self) -> ByteSource:
         source = FileSource(self.path, self.location)
         if source._file.fingerprint != self._file.fingerprint:
             source.close()
@@ -83,6 +86,21 @@ class FileSource(Source):
 
     def close(self) -> None:
         self._file.close()
+
+
+def open_regular(operation: str, path: str) -> BinaryIO:
+    """Open a file for reading. Anything that cannot be mapped is refused first, since a pipe would block."""
+    mode = os.stat(path).st_mode
+    if stat.S_ISDIR(mode):
+        raise IsADirectoryError(errno.EISDIR, f"{operation}: needs files or a glob, not a folder", path)
+    if not stat.S_ISREG(mode):
+        raise FormatError(f"{operation}: {path} is not a regular file; save its contents to one")
+    return open(path, "rb")
+
+
+def map_file(file: BinaryIO, path: str) -> MappedFile:
+    """Map the whole of an open file that is not empty."""
+    return MappedFile.of_descriptor(file.fileno(), os.fsencode(path))
 
 
 def spool(blocks: Iterable[bytes], location: Location) -> FileSource:

@@ -5,19 +5,19 @@ import errno
 import functools
 import re
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote
 
 from aiotensor.errors import FormatError
 from aiotensor.extras import require
-from aiotensor.files.formats.sharded_index import STANDARD_NAMES
-from aiotensor.files.local import spool
-from aiotensor.files.sources import Location, MemorySource, Source
+from aiotensor.stores.local import spool
+from aiotensor.stores.sources import ByteSource, Identity, Location, MemorySource
 
 Result = TypeVar("Result")
 
 SCHEMES = ("s3", "gs", "az", "http", "https")
+MOST_REQUESTS = 16  # of one load from a URL
 
 _READ_AHEAD = 256 << 10  # most headers then take a single request
 _PART_BYTES = 8 << 20  # of an upload, or of a download that cannot use ranges
@@ -72,9 +72,9 @@ class Url(Location):
         return without_secrets(self._root) + self._path
 
     @property
-    def identity(self) -> Hashable:
+    def identity(self) -> Identity:
         endpoints = [str(value) for name, value in self._options.items() if "endpoint" in name.lower()]
-        return self._root, self._path.strip("/"), *endpoints
+        return Identity((self._root, *endpoints), self._path.strip("/"))
 
     def _at(self, folder: str, name: str) -> "Url":
         other = copy.copy(self)
@@ -145,7 +145,7 @@ class Url(Location):
     def get(self, **options: Any) -> Any:
         return self.attempt(functools.partial(self.store.get, self._key, options=options))
 
-    def open(self) -> Source:
+    def open(self) -> ByteSource:
         try:
             response = self.get(range=(0, _READ_AHEAD))
         except OSError as error:
@@ -158,15 +158,15 @@ class Url(Location):
         parts = self.get().stream(_PART_BYTES)
         return spool(iter(lambda: self.attempt(lambda: next(parts, None)), None), self)
 
-    def open_or_list(self) -> Source | list[str]:
-        missing = FileNotFoundError(errno.ENOENT, "There is no checkpoint in this folder", self.name)
+    def open_or_list(self, guesses: Iterable[str]) -> ByteSource | list[str]:
+        missing = FileNotFoundError(errno.ENOENT, "There is no file to read in this folder", self.name)
         if self._path and not self._path.endswith("/"):
             try:
                 return self.open()
             except FileNotFoundError as error:  # a store has no folders, only keys that begin alike
                 missing = error
         if self.is_web:  # nor can a web server list them
-            for name in STANDARD_NAMES:
+            for name in guesses:
                 try:
                     return self.inside(name).open()
                 except FileNotFoundError:
@@ -208,7 +208,7 @@ class _Upload:
         pass
 
 
-class RemoteObject(Source):
+class RemoteObject(ByteSource):
     """The version of an object that `response`, to a request for its first bytes, came from."""
 
     is_remote = True
@@ -246,7 +246,7 @@ class RemoteObject(Source):
             self._recent = offset, self._get(offset, min(max(end, offset + _READ_AHEAD), self.size))
         return self._get(offset, end).tobytes()
 
-    def fetch(self, begin: int, end: int) -> Source:
+    def fetch(self, begin: int, end: int) -> ByteSource:
         return MemorySource(self.path, self._get(begin, end), begin)
 
     def suspend(self) -> None:

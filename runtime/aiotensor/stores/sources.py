@@ -1,17 +1,17 @@
-"""What formats and loads need from the place where bytes are kept: a file, an object store or memory."""
+"""What readers and writers need from the place where bytes are kept: a file, an object store or memory."""
 
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from typing import Any, Protocol
+from collections.abc import Hashable, Iterable
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View
 from aiotensor.errors import FormatError
-from aiotensor.files.regions import Region
+from aiotensor.stores.regions import Region
 
 MAX_TABLE_BYTES = 100_000_000  # a safetensors header, as in its library; also an index, or a zip's directory
 
@@ -29,6 +29,19 @@ class PendingWrite(Protocol):
         """Remove whatever was written and is not in place."""
 
 
+def write_now(pending: PendingWrite) -> None:
+    try:
+        pending.flush()
+        pending.commit()
+    finally:
+        pending.discard()
+
+
+class Identity(NamedTuple):
+    store: Hashable  # None for this machine
+    path: str
+
+
 class Location(ABC):
     """A path or a URL, of a file or a folder. Methods that look at it block."""
 
@@ -37,8 +50,12 @@ class Location(ABC):
 
     @property
     @abstractmethod
-    def identity(self) -> Hashable:
+    def identity(self) -> Identity:
         """Equal for two spellings of one place."""
+
+    def resolved(self) -> Self:
+        """The same place, by a name that has no links and does not depend on the working directory."""
+        return self
 
     @abstractmethod
     def inside(self, name: str) -> "Location":
@@ -49,12 +66,12 @@ class Location(ABC):
         """The file of that name in the folder that this file is in."""
 
     @abstractmethod
-    def open(self) -> "Source":
+    def open(self) -> "ByteSource":
         """The file as it is now."""
 
     @abstractmethod
-    def open_or_list(self) -> "Source | list[str]":
-        """The file, or the names in the folder."""
+    def open_or_list(self, guesses: Iterable[str]) -> "ByteSource | list[str]":
+        """The file, or the names in the folder. A web server has no lists, so `guesses` are tried in it."""
 
     @abstractmethod
     def pending_write(self, data: bytes) -> PendingWrite:
@@ -68,7 +85,7 @@ class Location(ABC):
         """Nobody wants the result any more, so threads that are still downloading should stop."""
 
 
-class Source(ABC):
+class ByteSource(ABC):
     """One version of a file. A read that cannot give the bytes of that version raises."""
 
     path: str  # for messages
@@ -80,7 +97,7 @@ class Source(ABC):
     def read(self, offset: int, count: int) -> bytes:
         """`count` bytes from `offset` on, or as many as there are. It blocks."""
 
-    def fetch(self, begin: int, end: int) -> "Source":
+    def fetch(self, begin: int, end: int) -> "ByteSource":
         """A source that has these bytes at hand, under the same offsets. It blocks."""
         return self
 
@@ -95,7 +112,7 @@ class Source(ABC):
     def is_suspended(self) -> bool:
         return False
 
-    def resume(self) -> "Source":
+    def resume(self) -> "ByteSource":
         """The same version of the file, open again. It blocks."""
         return self
 
@@ -103,7 +120,7 @@ class Source(ABC):
         """Give back the descriptor, if there is one. Reads that have not begun may then fail."""
 
 
-class MemorySource(Source):
+class MemorySource(ByteSource):
     """Bytes in memory, which stand for those of a file from `start` on."""
 
     def __init__(self, path: str, data: Any, start: int = 0) -> None:
@@ -124,10 +141,10 @@ class SeekError(OSError):
     """A parser asked for a position before the file's start, which says nothing bad about the disk."""
 
 
-class Stream(io.BufferedIOBase):
+class SourceStream(io.BufferedIOBase):
     """A source as the file object that parsers want."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ByteSource) -> None:
         self._source = source
         self._position = 0
 

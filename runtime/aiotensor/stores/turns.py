@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Hashable
 from concurrent.futures import Executor
 from weakref import WeakValueDictionary
 
-from aiotensor.files.sources import Location
-from aiotensor.files.transfer import MOST_REQUESTS
+from aiotensor.stores.remote import MOST_REQUESTS
+from aiotensor.stores.sources import Location
 
 # A load holds a descriptor for each batch under way, and a process often has only 1,024.
 _MOST_LOADS = 32
