@@ -1,15 +1,20 @@
 """A scheduler as Python holds it, and the frame around every call into it."""
 
 cimport cython
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport uint64_t, uintptr_t
+from libcpp.map cimport map as ordered_map
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 
 from aiotensor._native.aio.deadlock cimport check_barrier
 from aiotensor._native.aio.wait_event cimport event_for, user_event_for
 from aiotensor._native.core.deferred_release cimport drain_releases, drop_failure
 from aiotensor._native.core.failure cimport DEVICE_LOST, Failure, describe, into_exception
 from aiotensor._native.core.graph cimport (
+    ALLOCATION,
     USER_EVENT,
+    NodePointer,
+    PendingNodes,
     advance,
     advance_and_unlock,
     new_barrier,
@@ -43,6 +48,22 @@ cdef extern from *:
     }
     """
     uintptr_t current_caller()
+
+
+cdef extern from *:
+    """
+    #include <cstdlib>
+    // glibc lets a handler call exit again: the other handlers still run, and the later status counts.
+    static void replace_success(int status, void*) { if (status == 0) exit(1); }
+    static void exit_with_failure() { on_exit(replace_success, nullptr); }
+    """
+    void exit_with_failure()
+
+ctypedef Scheduler* SchedulerPointer
+
+# For exit, each with the generation that it belongs to. The lock guards both.
+cdef ordered_map[SchedulerPointer, int] schedulers  # of the engines that live
+cdef ordered_map[NodePointer, int] closings  # of those that were dropped, whose work may still be running
 
 
 cdef struct Figures:
@@ -97,13 +118,16 @@ cdef class Engine:
         backend.device = NULL
         lock()
         list_pending(&self.scheduler.memory.pending)
+        schedulers[self.scheduler] = self.generation
         unlock()
 
     def __dealloc__(self):
         if self.scheduler != NULL and self.generation == generation():
             lock()
             unlist_pending(&self.scheduler.memory.pending)
+            schedulers.erase(self.scheduler)
             close_scheduler(self.scheduler)
+            note_closing(self.scheduler.closed)
             release_scheduler(self.scheduler)
             advance_and_unlock()
 
@@ -258,3 +282,63 @@ cdef class Engine:
         cdef size_t pending = self.scheduler.memory.pending.work.size()
         unlock()
         return figures[0], figures[1], to_device, to_host, pending
+
+
+# Exit
+
+cdef void note_closing(Node* closing) noexcept:
+    cdef vector[NodePointer] ended
+    for entry in closings:
+        if entry.first.ended.load():
+            ended.push_back(entry.first)
+    for node in ended:
+        closings.erase(node)
+        release(node)
+    closings[retain(closing)] = generation()
+
+
+def all_work(bint close):
+    """Events that end when the work of every runtime has. With `close`, those that have any are closed."""
+    cdef vector[NodePointer] nodes
+    cdef Scheduler* scheduler
+    lock()
+    for entry in schedulers:
+        scheduler = entry.first
+        if entry.second != generation() or scheduler.memory.pending.work.empty():
+            continue
+        if close:
+            close_scheduler(scheduler)
+        nodes.push_back(new_barrier(&scheduler.memory.pending, "exit"))
+    for closing in closings:
+        if closing.second == generation():
+            nodes.push_back(retain(closing.first))
+    advance_and_unlock()
+    return [event_for(node, None) for node in nodes]
+
+
+cdef bint runs_work_before(PendingNodes* pending, uint64_t sequence) noexcept:
+    if pending.active == 0:
+        return False
+    for node in pending.work:
+        if node.sequence < sequence and node.unmet == 0:
+            return True
+    for node in pending.others:
+        if node.sequence < sequence and node.role == ALLOCATION and not node.held:
+            return True
+    return False
+
+
+def is_running_before(WaitEvent event not None):
+    """Whether any work that was queued before an event of `all_work` is running, on any runtime."""
+    cdef bint is_running = False
+    lock()
+    for entry in schedulers:
+        if entry.second == generation():
+            is_running |= runs_work_before(&entry.first.memory.pending, event.node.sequence)
+    unlock()
+    return is_running
+
+
+def fail_at_exit():
+    """Turn an exit status of 0 into 1, once the interpreter has been finalised."""
+    exit_with_failure()

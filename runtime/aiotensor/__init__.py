@@ -35,8 +35,9 @@ _LAZY = {
     "data.randomness": ["sample_rng"],
     "data.tables": ["Pad", "Table", "Tokens"],
     "files": ["describe", "dumps", "load", "load_blocking", "load_metadata", "loads", "save"],
+    "ipc.channel": ["Channel"],
     "pipeline": ["Pipeline", "PipelineStats", "StageStats"],
-    "serving": ["Batcher", "BatcherStats", "Channel"],
+    "serving": ["Batcher", "BatcherStats"],
 }
 
 if TYPE_CHECKING:
@@ -46,8 +47,9 @@ if TYPE_CHECKING:
     from aiotensor.data.randomness import sample_rng
     from aiotensor.data.tables import Pad, Table, Tokens
     from aiotensor.files import describe, dumps, load, load_blocking, load_metadata, loads, save
+    from aiotensor.ipc.channel import Channel
     from aiotensor.pipeline import Pipeline, PipelineStats, StageStats
-    from aiotensor.serving import Batcher, BatcherStats, Channel
+    from aiotensor.serving import Batcher, BatcherStats
 else:
 
     def __getattr__(name):

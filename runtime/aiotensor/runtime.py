@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from aiotensor import running, snapshots
+from aiotensor import exiting, running, snapshots  # noqa: F401 (importing `exiting` installs it)
 from aiotensor._native.aio.watchdog import watch_loop
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.function_threads import dismiss_idle_threads

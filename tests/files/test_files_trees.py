@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor.files import private_runtimes
+from aiotensor import private_runtimes
 
 from .arrays import Foreign, numbers, plain
 from .test_files_damaged import NPY, archive, field, npy, safetensors

@@ -198,7 +198,7 @@ async def test_closing_waits_for_it_and_ends_the_threads(rt):
         rt.run(pytest.fail)
 
 
-def test_exit_lets_a_running_function_finish_and_a_child_has_threads_of_its_own():
+def test_exit_finishes_queued_functions_and_a_child_has_threads_of_its_own():
     program = """
 import os, time, warnings, aiotensor as at
 warnings.simplefilter("ignore", DeprecationWarning)
@@ -210,8 +210,8 @@ if not os.fork():
 print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
 began, t = rt.event(), rt.zeros(1)
 rt.run(lambda: (began.set_result(), time.sleep(0.2), print("finished")), writes=t)
-rt.run(print, "abandoned", t)
+rt.run(print, "queued", t)
 began.wait()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "7\nfinished\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "7\nfinished\nqueued [0.]\n", "")

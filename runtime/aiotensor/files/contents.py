@@ -14,7 +14,7 @@ from aiotensor._native.io.new_bytes import NewBytes
 from aiotensor.dtypes import as_dtype
 from aiotensor.events import WaitEvent
 from aiotensor.files.formats import npy, safetensors, stored_tree
-from aiotensor.files.private_runtimes import engine_that_reaches, private_engine
+from aiotensor.private_runtimes import engine_that_reaches, private_engine
 from aiotensor.runtime import Runtime
 from aiotensor.snapshots import Memory, copy_to_host, identity_of, memory_of
 from aiotensor.tensor import Tensor

@@ -1,7 +1,6 @@
-"""What a model server needs: batching requests, and passing tensors between processes."""
+"""What a model server needs: batching requests."""
 
 from aiotensor.serving.batcher import Batcher
 from aiotensor.serving.batcher_stats import BatcherStats
-from aiotensor.serving.channel import Channel
 
-__all__ = ["Batcher", "BatcherStats", "Channel"]
+__all__ = ["Batcher", "BatcherStats"]

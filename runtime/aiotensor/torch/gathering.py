@@ -10,8 +10,8 @@ from aiotensor.data.convert import Conversions
 from aiotensor.data.sampling import Sampling
 from aiotensor.data.settings import Settings
 from aiotensor.errors import ClosedError
-from aiotensor.files.private_runtimes import private_engine
 from aiotensor.interop.frameworks import as_framework
+from aiotensor.private_runtimes import private_engine
 
 
 def gather_settings(engine: Engine | None, conversions: Conversions, is_shuffled: bool = True) -> Settings:

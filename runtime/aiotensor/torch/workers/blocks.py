@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate_tensor_fn
 
-from aiotensor._native.channel.mapping import Mapping
+from aiotensor._native.ipc.mapping import Mapping
 from aiotensor.dtypes import Array
-from aiotensor.interop.shared_memory import ALIGNMENT, Arena, PeerArena, aligned
+from aiotensor.ipc.shared_memory import ALIGNMENT, Arena, PeerArena, aligned
 from aiotensor.torch.workers import forks, pickling
 
 # A smaller tensor is copied out of the pickle, so that keeping the labels of every batch keeps no block.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from aiotensor.data.drivers.base import GRACE
 from aiotensor.errors import ClosedError, add_note
-from aiotensor.interop.shared_memory import create_memory
+from aiotensor.ipc.shared_memory import create_memory
 from aiotensor.torch.fetch import Recipe
 from aiotensor.torch.keys import Task
 from aiotensor.torch.plan import Plan, process_share

@@ -15,12 +15,12 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor._native.channel.mapping import new_memfd
-from aiotensor.interop.shared_memory import Arena, create_memory
-from aiotensor.serving.link import _GREETING, Link
-from aiotensor.serving.messages import Outgoing
+from aiotensor._native.ipc.mapping import new_memfd
+from aiotensor.ipc.link import _GREETING, Link
+from aiotensor.ipc.messages import Outgoing
+from aiotensor.ipc.shared_memory import Arena, create_memory
+from tests.ipc.channels import connected, shared_memory
 from tests.pipeline.stages import turns
-from tests.serving.channels import connected, shared_memory
 
 ECHO = """
 import socket, sys
@@ -222,6 +222,6 @@ async def test_a_message_that_cannot_be_handed_out_is_kept(rt, monkeypatch):
     async with connected(rt) as (sender, receiver):
         await sender.send(np.arange(3))
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr("aiotensor.serving.channel.wrap_array", lambda *_: 1 / 0)
+            patch.setattr("aiotensor.ipc.channel.wrap_array", lambda *_: 1 / 0)
             await receiver.receive()
         assert (await receiver.receive("numpy")).tolist() == [0, 1, 2]

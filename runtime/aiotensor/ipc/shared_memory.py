@@ -21,7 +21,7 @@ from functools import partial
 
 import numpy as np
 
-from aiotensor._native.channel.mapping import Block, Mapping, forbid_shrinking, may_shrink, new_memfd
+from aiotensor._native.ipc.mapping import Block, Mapping, forbid_shrinking, may_shrink, new_memfd
 from aiotensor.dtypes import Array
 
 ALIGNMENT = 64  # a cache line, and what JAX needs to use memory in place. Also the size of both headers

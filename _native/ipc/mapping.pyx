@@ -1,7 +1,7 @@
 """A shared mapping, the atomic words in it, and blocks of it that give themselves back when dropped.
 
 Another process may write any byte at any time. So each word is read once, and no offset is used unchecked.
-interop/shared_memory.py has the layout.
+ipc/shared_memory.py has the layout.
 """
 
 cimport cython

@@ -25,8 +25,8 @@ from aiotensor.dtypes import Array, DType, as_dtype
 from aiotensor.errors import FormatError, add_note
 from aiotensor.events import WaitEvent
 from aiotensor.interop import imports
-from aiotensor.interop.shared_memory import aligned
 from aiotensor.interop.torch_storage import check_array
+from aiotensor.ipc.shared_memory import aligned
 
 MOST_DESCRIPTION = 16 << 20  # it is parsed on the loop, into objects many times its size
 _MOST_CACHED = 1024

@@ -11,15 +11,15 @@ from time import monotonic
 from typing import Any, Self
 
 from aiotensor._native.bindings.view import wrap_array
-from aiotensor._native.channel.mapping import release_dropped
+from aiotensor._native.ipc.mapping import release_dropped
 from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError, FormatError
 from aiotensor.events import WaitEvent
 from aiotensor.interop.frameworks import FrameworkName, as_framework
-from aiotensor.interop.shared_memory import Arena, PeerArena, create_memory, footprint
+from aiotensor.ipc import messages
+from aiotensor.ipc.link import Link, check_socket
+from aiotensor.ipc.shared_memory import Arena, PeerArena, create_memory, footprint
 from aiotensor.runtime import Runtime
-from aiotensor.serving import messages
-from aiotensor.serving.link import Link, check_socket
 from aiotensor.system_limits import as_size
 from aiotensor.tensor import Tensor
 

@@ -11,8 +11,8 @@ import pytest
 
 import aiotensor as at
 from aiotensor.dtypes import DLPACK_ELEMENTS
+from tests.ipc.channels import connected, shared_memory
 from tests.pipeline.stages import turns, until
-from tests.serving.channels import connected, shared_memory
 
 KIB = 1024
 
@@ -183,7 +183,7 @@ class TestCapacity:
             await asyncio.wait_for(sender.send(filled(2)), 30)
 
     async def test_a_receiver_who_holds_what_it_waits_for_is_told(self, rt, logged, monkeypatch):
-        monkeypatch.setattr("aiotensor.serving.channel._WARNING_SECONDS", 0)
+        monkeypatch.setattr("aiotensor.ipc.channel._WARNING_SECONDS", 0)
         async with connected(rt, capacity="1MiB") as (sender, receiver):
             await sender.send(filled(1))
             kept = await receiver.receive()

@@ -8,8 +8,8 @@ import threading
 import numpy as np
 import pytest
 
-from aiotensor._native.channel.mapping import new_memfd
-from aiotensor.interop.shared_memory import Arena, PeerArena, create_memory, footprint
+from aiotensor._native.ipc.mapping import new_memfd
+from aiotensor.ipc.shared_memory import Arena, PeerArena, create_memory, footprint
 
 
 def pair(**options):
