@@ -230,7 +230,7 @@ def serve_images(contender: str, listener: socket.socket) -> None:
 
     async def serve() -> None:
         infer = classifier.infer if contender == OURS else with_pillow
-        async with at.Batcher(infer, 32, max_wait=0.002, max_pending=256, isolate=True) as batcher, heartbeat:
+        async with at.Batcher(infer, 32, max_wait=0.002, max_pending=256) as batcher, heartbeat:
             (app := make_app(batcher)).post("/lateness")(lateness)
             await uvicorn.Server(uvicorn.Config(app, log_level="warning")).serve([listener])
 

@@ -105,7 +105,7 @@ def load_model(name: str) -> Any:
 async def main(options: argparse.Namespace) -> None:
     async with at.Runtime(options.device) as rt:
         classifier = Classifier(rt, load_model(options.model))
-        async with at.Batcher(classifier.infer, 32, max_wait=0.002, max_pending=256, isolate=True) as batcher:
+        async with at.Batcher(classifier.infer, 32, max_wait=0.002, max_pending=256) as batcher:
             allow_swaps(app := make_app(batcher), classifier)
             await uvicorn.Server(uvicorn.Config(app, "127.0.0.1", options.port)).serve()
 

@@ -8,6 +8,7 @@ curl 127.0.0.1:8080/classify --data-binary @cat.jpg
 """
 
 import argparse
+import itertools
 import multiprocessing
 import signal
 import socket
@@ -25,13 +26,13 @@ async def answer_batches(sock: socket.socket, options: argparse.Namespace) -> No
         classifier = Classifier(rt, load_model(options.model))
         await channel.send("ready")
         while True:
-            batch = await channel.receive()
+            number, batch = await channel.receive()
             try:
                 reply = {"answers": await rt.run(classifier.top_five, batch, framework="torch")}
             except Exception as error:
                 reply = {"error": repr(error)}
             del batch  # which gives its memory back to the front end
-            await channel.send(reply)
+            await channel.send((number, reply))
 
 
 def model_process(sock: socket.socket, options: argparse.Namespace) -> None:
@@ -43,9 +44,11 @@ def model_process(sock: socket.socket, options: argparse.Namespace) -> None:
 async def front_end(sock: socket.socket, options: argparse.Namespace) -> None:
     async def infer(jpegs: list[bytes]) -> list[dict[str, float]]:
         batch = await rt.stack(jpegs, convert=PREPARE)
-        try:  # the batcher makes one call at a time and never cancels it, so the next reply is this batch's
-            await channel.send(batch)
-            reply = await channel.receive()
+        try:
+            await channel.send((number := next(numbers), batch))
+            answered, reply = await channel.receive()
+            while answered != number:  # a late reply, to a call that was cancelled when its callers had gone
+                answered, reply = await channel.receive()
         except (EOFError, ConnectionError):
             server.should_exit = True  # for a supervisor to start both again
             raise HTTPException(503, "the model's process has ended") from None
@@ -53,9 +56,10 @@ async def front_end(sock: socket.socket, options: argparse.Namespace) -> None:
             raise RuntimeError(f"the model failed: {reply['error']}")
         return reply["answers"]
 
+    numbers = itertools.count()
     async with at.Runtime("cpu") as rt, at.Channel(rt, sock) as channel:
         await channel.receive()  # once the model is loaded
-        async with at.Batcher(infer, 32, max_wait=0.002, max_pending=256, isolate=True) as batcher:
+        async with at.Batcher(infer, 32, max_wait=0.002, max_pending=256) as batcher:
             server = uvicorn.Server(uvicorn.Config(make_app(batcher), "127.0.0.1", options.port))
             await server.serve()
 

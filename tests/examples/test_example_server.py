@@ -77,7 +77,7 @@ class Server:
     def __init__(self, rt):
         self.model = Model(0)
         self.classifier = example.Classifier(rt, self.model)
-        self.batcher = at.Batcher(self.classifier.infer, 32, max_pending=8, isolate=True)
+        self.batcher = at.Batcher(self.classifier.infer, 32, max_pending=8)
 
     async def send(self, *bodies):
         """Tasks for the answers, once the batcher has all the requests."""

@@ -9,47 +9,14 @@ import math
 import random
 import threading
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import aiotensor as at
 from tests.pipeline.stages import asynchronous, every_call, turns, until
-
-
-class Model:
-    """Doubles its items once `gate` is open, and fails on a negative one."""
-
-    def __init__(self):
-        self.batches = []
-        self.gate = asyncio.Event()
-
-    async def __call__(self, items):
-        self.batches.append(list(items))
-        await self.gate.wait()
-        return double(items)
-
-
-def double(items):
-    if min(items) < 0:
-        raise ArithmeticError(min(items))
-    return [2 * item for item in items]
-
-
-async def start(batcher, *items):
-    tasks = [asyncio.create_task(batcher(item)) for item in items]
-    await turns(5)
-    return tasks
-
-
-def outcomes(calls):
-    return asyncio.wait_for(asyncio.gather(*calls, return_exceptions=True), 10)
-
-
-@pytest.fixture(autouse=True)
-def no_thread_is_left():
-    yield
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("aiotensor batcher")]
+from tests.serving.batchers import Model, double, no_thread_is_left, outcomes, start  # noqa: F401
 
 
 class TestBatches:
@@ -189,22 +156,44 @@ class TestOverload:
 
 class TestErrors:
     @every_call
-    async def test_an_error_goes_to_its_whole_batch_and_no_other(self, kind):
-        async with at.Batcher(kind(double), 2) as batcher:
+    async def test_without_isolate_an_error_goes_to_its_whole_batch_and_no_other(self, kind):
+        async with at.Batcher(kind(double), 2, isolate=False) as batcher:
             first, second, third = await outcomes(map(batcher, [1, -1, 2]))
         assert type(first) is type(second) is ArithmeticError and third == 4
         assert (batcher.stats().failed, batcher.stats().retries) == (2, 0)
 
-    async def test_isolate_tries_each_waiting_caller_alone(self):
+    @every_call
+    async def test_each_caller_gets_only_its_own_error(self, kind):
+        items = [*range(20), -7, *range(10), -9]
+        async with at.Batcher(kind(double), 32) as batcher:
+            results = await outcomes(map(batcher, items))
+        assert repr(results) == repr([ArithmeticError(item) if item < 0 else 2 * item for item in items])
+        assert results[20].__context__ is None is results[-1].__context__
+
+    async def test_one_bad_item_costs_two_calls_for_each_halving(self):
+        async with at.Batcher(double, 64) as batcher:
+            await outcomes(map(batcher, [*range(40), -1, *range(23)]))
+        assert (batcher.stats().failed, batcher.stats().retries) == (1, 12)
+
+    @pytest.mark.parametrize("error", [TimeoutError, ConnectionResetError])
+    async def test_an_error_that_no_item_caused_fails_the_batch_once(self, error):
+        def fn(_):
+            raise error
+
+        async with at.Batcher(fn, 8) as batcher:
+            assert list(map(type, await outcomes(map(batcher, range(8))))) == [error] * 8
+        assert (batcher.stats().retries, batcher.stats().timed_out) == (0, 0)
+
+    async def test_halves_go_before_the_queue_and_without_callers_who_left(self):
         model = Model()
-        async with at.Batcher(model, 4, isolate=True) as batcher:
+        async with at.Batcher(model, 4) as batcher:
             tasks = await start(batcher, 1, -1, 2, 3, -5)
             tasks.pop(2).cancel()
             model.gate.set()
             results = await outcomes(tasks)
         assert list(map(repr, results)) == ["2", "ArithmeticError(-1)", "6", "ArithmeticError(-5)"]
-        assert model.batches == [[1, -1, 2, 3], [1], [-1], [3], [-5]]
-        assert (batcher.stats().batches, batcher.stats().retries) == (2, 3)
+        assert model.batches == [[1, -1, 2, 3], [1, -1], [1], [-1], [3], [-5]]
+        assert (batcher.stats().batches, batcher.stats().retries) == (2, 4)
 
     async def test_an_answer_that_is_an_exception_is_raised_to_its_caller(self):
         async with at.Batcher(list, 4) as batcher:
@@ -233,6 +222,8 @@ class TestErrors:
             (lambda items: items.pop() and items, ValueError, "given 3 items, but returned 2 answers"),
             (lambda items: None, TypeError, "it returned NoneType"),
             (iter, TypeError, "it returned list_iterator"),
+            (lambda items: "abc", TypeError, "it returned str"),
+            (lambda items: [np.zeros((3, 5))], ValueError, "ONNX Runtime, pick one or return list(zip("),
             (dict.fromkeys, TypeError, "it returned dict"),
             (lambda items: (items, np.array(items), items), TypeError, "return list(zip(*outputs))"),
         ],
@@ -241,6 +232,33 @@ class TestErrors:
         async with at.Batcher(fn, 3, isolate=isolate) as batcher:
             results = await outcomes(map(batcher, [1, 2, 3]))
         assert all(type(result) is error and message in str(result) for result in results)
+
+    @pytest.mark.parametrize(
+        ("library", "kind"),
+        [("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "table"), ("pyarrow", "record_batch")],
+    )
+    async def test_a_table_is_refused_though_it_has_a_column_for_each_caller(self, library, kind):
+        make = getattr(pytest.importorskip(library), kind)
+        async with at.Batcher(lambda items: make({"cat": items, "dog": items}), 2) as batcher:
+            results = await outcomes(map(batcher, [1, 2]))
+        assert all(type(result) is TypeError and "Return its rows" in str(result) for result in results)
+
+    @pytest.mark.parametrize("isolate", [False, True])
+    @pytest.mark.parametrize("second", [np.array, list])
+    async def test_a_list_of_as_many_outputs_as_callers_is_never_taken_for_answers(self, second, isolate):
+        async with at.Batcher(lambda items: [np.array(items), second(items)], 2, isolate=isolate) as batcher:
+            results = await outcomes(map(batcher, range(6)))
+        assert all(isinstance(result, Exception) and "zip(*outputs)" in str(result) for result in results)
+
+    async def test_answers_that_look_like_outputs_are_told_apart_once(self):
+        async with at.Batcher(lambda items: [np.full(4, item) for item in items], 4) as batcher:
+            results = await outcomes(map(batcher, range(12)))
+        np.testing.assert_equal(results, [np.full(4, item) for item in range(12)])
+        assert batcher.stats().retries == 2
+
+    async def test_an_answer_may_have_a_shape_of_its_own_kind(self):
+        async with at.Batcher(lambda items: [SimpleNamespace(shape=item) for item in items], 2) as batcher:
+            assert [answer.shape for answer in await outcomes(map(batcher, [None, 3]))] == [None, 3]
 
     @every_call
     async def test_a_failed_batch_lets_go_of_its_memory_without_the_collector(self, kind):
@@ -287,6 +305,8 @@ class TestErrors:
             ({"max_wait": -1}, ValueError),
             ({"max_pending": 0}, ValueError),
             ({"weight": asyncio.sleep}, TypeError),
+            ({"length": asyncio.sleep}, TypeError),
+            ({"length": 5}, TypeError),
             ({"concurrency": 0}, ValueError),
             ({"isolate": "no"}, TypeError),
         ],
@@ -334,17 +354,17 @@ class TestClosing:
             "max_wait": choose.choice([0, 0.001]),
             "max_pending": 12,
             "concurrency": 2,
-            "isolate": True,
+            "length": choose.choice([None, lambda item: 1 + item % 2]),
         }
         async with at.Batcher(fn, 4, **options) as batcher:
             for number in range(1, 300):
                 item = -number if choose.random() < 0.1 else number
-                tasks[item] = asyncio.create_task(batcher(item))
+                tasks[item] = asyncio.create_task(batcher(item, choose.choice([None, 0, 0.002, 60])))
                 if choose.random() < 0.2:
                     choose.choice(list(tasks.values())[-8:]).cancel()
                 await turns(choose.randrange(4))
         await until(lambda: all(task.done() for task in tasks.values()))
-        refusals = asyncio.CancelledError, asyncio.QueueFull, at.ClosedError
+        refusals = asyncio.CancelledError, asyncio.QueueFull, at.ClosedError, TimeoutError
         for item, result in zip(tasks, await outcomes(tasks.values()), strict=True):
             expected = 2 * item if item > 0 else ArithmeticError(item)
             assert isinstance(result, refusals) or repr(result) == repr(expected)

@@ -22,17 +22,17 @@ def as_seconds(operation: str, name: str, value: float, kinds: str = "seconds") 
     return float(value)
 
 
-def check_weight_function(operation: str, weight: Callable[[Any], float]) -> None:
-    check_callable(operation, "weight", weight)
+def check_weight_function(operation: str, weight: Callable[[Any], float], name: str = "weight") -> None:
+    check_callable(operation, name, weight)
     if is_async(weight):
         raise TypeError(
-            f"{operation}: weight must be a plain function, but {name_of(weight)} is async; "
-            "work the weight out beforehand, and keep it in the item"
+            f"{operation}: {name} must be a plain function, but {name_of(weight)} is async; "
+            f"work the {name} out beforehand, and keep it in the item"
         )
 
 
-def as_weight(operation: str, given: float) -> float:
+def as_weight(operation: str, given: float, name: str = "weight") -> float:
     """What a `weight` function returned, as a float: a narrow NumPy integer would wrap in a sum."""
     if not given >= 0:  # written so that NaN fails too
-        raise ValueError(f"{operation}: weight gave {given!r}; it must give 0 or more")
+        raise ValueError(f"{operation}: {name} gave {given!r}; it must give 0 or more")
     return float(given)

@@ -32,19 +32,25 @@ class BatcherStats:
         answered: Callers who got an answer.
         failed: Callers who got an error from `fn`, or in place of their answer.
         refused: Callers who got `QueueFull`.
+        timed_out: Callers who got `TimeoutError` for their own `timeout`.
         cancelled: Callers who gave up.
         batches: Batches that were given to `fn`.
-        retries: Further calls of `fn`, each with one item of a batch that failed under `isolate`.
+        retries: Further calls of `fn`, each with half of a batch that failed.
         batch_size: The number of items in each of the latest 10,000 batches.
         latency: Seconds from the call to the answer or error, for each of the latest 10,000 callers.
+        queue_time: Seconds from the call until its batch left, for each of the latest 10,000 callers.
+        function_time: Seconds that each of the latest 10,000 calls of `fn` took.
     """
 
     pending: int
     answered: int
     failed: int
     refused: int
+    timed_out: int
     cancelled: int
     batches: int
     retries: int
     batch_size: Percentiles
     latency: Percentiles
+    queue_time: Percentiles
+    function_time: Percentiles
