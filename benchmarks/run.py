@@ -27,6 +27,7 @@ BENCHMARKS = {
     "free_threaded": "Free-threaded Python",
     "checkpoint": "Checkpoints",
     "serving": "Serving",
+    "text_serving": "Serving text",
     "copies": "Copies",
     "views": "Views",
     "allocation": "Allocation",
@@ -36,7 +37,7 @@ BENCHMARKS = {
     "stalls": "Stalls of the loop",
     "scaling": "Many pending operations",
 }
-WHOLE_JOBS = ("images", "tables", "torch_loader", "loader_peers", "checkpoint", "serving")
+WHOLE_JOBS = ("images", "tables", "torch_loader", "loader_peers", "checkpoint", "serving", "text_serving")
 PEERS = ("numpy", "uvloop", "torch", "pillow", "tensorstore", "pyarrow", "safetensors", "spdl", "grain")
 
 

@@ -1,9 +1,11 @@
 """`await batcher(item, timeout)`. The batcher's clock is the test's, so that nothing here is timed."""
 
 import asyncio
+import gc
 import math
 import random
 import weakref
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -154,6 +156,34 @@ async def test_at_five_times_its_capacity_the_work_goes_to_answers_in_time(clock
         await clock.advance(timeout)
     await outcomes(tasks)
     assert answered >= 0.9 * 20_000 / 100 and most_pending <= timeout / 100 + 60
+
+
+async def test_a_flood_leaves_nothing_behind_even_without_the_collector(clock):
+    held, most = weakref.WeakSet(), 0
+
+    class Text:
+        pass
+
+    async def ask():
+        held.add(text := Text())
+        with suppress(TimeoutError):
+            await batcher(text, timeout=500)
+
+    gc.disable()
+    try:
+        async with at.Batcher(clock.model, 40, length=lambda _: 10) as batcher, asyncio.TaskGroup() as tasks:
+            for _ in range(100):
+                for _ in range(20):
+                    tasks.create_task(ask())
+                await clock.advance(100)
+                clock.batches.clear()
+                most = max(most, len(held))
+            await clock.advance(500)
+        clock.batches.clear()
+        await turns()
+        assert most < 100 and not held and batcher.stats().timed_out > 1500
+    finally:
+        gc.enable()
 
 
 async def test_stats_tell_the_time_in_the_queue_from_the_time_in_the_function(clock):
