@@ -7,7 +7,6 @@ import os
 import shutil
 import sys
 import threading
-import traceback
 import types
 
 import numpy as np
@@ -19,14 +18,11 @@ from aiotensor.stores import remote
 
 from . import servers
 from .arrays import numbers, plain
+from .servers import RETRIES, assert_tells_no_secret
 
 stores = pytest.importorskip("obstore.store")
 
 TREE = {"w": numbers(200, 100), "rest": [numbers(5000, dtype="i2"), 7]}
-MOMENT = datetime.timedelta(milliseconds=1)
-RETRIES = {
-    "retry_config": {"max_retries": 2, "backoff": {"init_backoff": MOMENT, "max_backoff": MOMENT, "base": 2}}
-}
 
 
 @pytest.fixture(autouse=True)
@@ -54,13 +50,6 @@ def served(request, web):
         return url, servers.s3_options(web.server_port, **RETRIES), url
     name = f"{web.url}/models/a.safetensors"
     return name.replace("//", "//me:dummy-password@") + "?signature=dummy%2Fsignature", RETRIES, name
-
-
-def assert_tells_no_secret(error, name):
-    assert name in str(error)
-    while error is not None:
-        assert "dummy" not in "".join(traceback.format_exception_only(error))
-        error = error.__cause__ or error.__context__
 
 
 async def test_ranges_are_read_in_parallel_and_only_so_many(rt, web, served):
@@ -102,7 +91,7 @@ async def test_an_object_that_changes_in_mid_load_is_an_error(rt, web, served, n
     assert_tells_no_secret(caught.value, name)
 
 
-@pytest.mark.parametrize("lacking", ["takes_ranges", "sends_tags"])
+@pytest.mark.parametrize("lacking", ["takes_ranges", "sends_tags", "sends_strong_tags"])
 async def test_a_server_without_ranges_or_tags_is_read_in_one_request(rt, web, served, lacking):
     url, options, _ = served
     setattr(web, lacking, False)
@@ -208,7 +197,7 @@ async def test_wrong_urls_and_options(rt, web, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(sys, "meta_path", [types.SimpleNamespace(find_spec=find_spec), *sys.meta_path])
     with pytest.raises(ModuleNotFoundError, match=r"aiotensor\[remote\]"):
-        await at.load(rt, f"{web.url}/a.npy")
+        await at.load(rt, "s3://models/a.npy", storage_options=servers.s3_options(web.server_port))
     assert not web.requests
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import aiotensor as at
 from aiotensor.stores.paths import as_paths
+from aiotensor.stores.remote import StoreSession
 
 
 def touch(folder, names):
@@ -56,3 +57,52 @@ async def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     await at.save("~/a.npy", np.arange(3))
     assert np.load(tmp_path / "a.npy").tolist() == [0, 1, 2]
+
+
+# URLs
+
+KEYS = [
+    "a/1.tar",
+    "a/10.tar",
+    "a/2.tar",
+    "a/.3.tar",
+    "a/b/4.tar",
+    "a/.c/5.tar",
+    "a/x[1].tar",
+    "ab/6.txt",
+    "7.tar",
+]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["a/*.tar", "**/*.tar", "a/**", "a*/?.t*", "a/[12].tar", "a/.*", "{ab,a}/*", "a/x[1].tar", "*"]
+)
+def test_a_pattern_finds_in_a_store_what_it_finds_on_disk(web, s3_like, tmp_path, pattern):
+    for key in KEYS:
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / key).write_bytes(key.encode())
+        web.files[f"/models/{key}"] = key.encode()
+    web.files["/models/a/"] = b""  # as a console marks a folder
+    versions = {}
+    urls = as_paths("Tokens", f"s3://models/{pattern}", session=StoreSession("", s3_like), versions=versions)
+    assert urls == [
+        path.replace(str(tmp_path), "s3://models") for path in as_paths("Tokens", tmp_path / pattern)
+    ]
+    assert [versions[url].size for url in urls] == [len(url) - len("s3://models/") for url in urls]
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/data/", "/*.tar?signature=dummy", "/data/*/a.tar"])
+def test_a_web_server_cannot_list(web, ending):
+    with pytest.raises(ValueError, match="cannot list.*Name the files") as caught:
+        as_paths("Tokens", web.url + ending, session=StoreSession("Tokens", None))
+    assert "dummy" not in str(caught.value) and not web.requests
+
+
+def test_braces_name_files_on_a_web_server(web):
+    session = StoreSession("Tokens", None)
+    urls = as_paths("Tokens", web.url + "/{08..10}.bin?key=*", session=session)
+    assert urls == [f"{web.url}/{number:02}.bin?key=*" for number in (8, 9, 10)]
+    with pytest.raises(FileNotFoundError, match="99999.bin"):
+        as_paths("Tokens", web.url + "/{0..9999999}.bin", session=session)
+    with pytest.raises(ValueError, match="a path among URLs"):
+        as_paths("Tokens", [*urls, "a.bin"], session=session)

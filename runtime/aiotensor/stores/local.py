@@ -101,13 +101,3 @@ def open_regular(operation: str, path: str) -> BinaryIO:
 def map_file(file: BinaryIO, path: str) -> MappedFile:
     """Map the whole of an open file that is not empty."""
     return MappedFile.of_descriptor(file.fileno(), os.fsencode(path))
-
-
-def spool(blocks: Iterable[bytes], location: Location) -> FileSource:
-    """A temporary file of `blocks`, which goes when the source is closed. It blocks."""
-    import tempfile
-
-    with tempfile.NamedTemporaryFile(prefix="aiotensor-") as file:
-        file.writelines(blocks)
-        file.flush()
-        return FileSource(file.name, location)

@@ -1,6 +1,6 @@
 """Paths, URLs and patterns: as users give them, and as a column keeps them."""
 
-import itertools
+import fnmatch
 import math
 import os
 import re
@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiotensor.stores.local import LocalPath
-from aiotensor.stores.remote import SCHEMES, Url, without_secrets
+from aiotensor.stores.remote import SCHEMES, StoreSession, Url, without_secrets
+from aiotensor.stores.requests import ObjectVersion
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -18,6 +19,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _MOST_PATH_BYTES = 4096  # Linux's PATH_MAX
 _MOST_EXPANDED = 10_000_000  # names from the braces of one pattern
+_CHECK_EVERY = 100_000  # of the URLs that braces stand for, so that a mistyped range soon ends
 _SCHEME = re.compile(r"([a-z][a-z0-9+]{1,15})://", re.IGNORECASE)
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
 _EXAMPLES = {"Files": "*.jpg", "TarShards": "*.tar", "Table": "*.parquet", "Tokens": "*.bin"}
@@ -74,26 +76,24 @@ def _as_text(operation: str, given: Any, hint: str = "") -> str:
 
 def as_location(operation: str, given: PathLike | bytes, storage_options: StorageOptions) -> LocalPath | Url:
     """Checks the arguments, and touches neither the disk nor the network."""
-    if storage_options is not None and not isinstance(storage_options, Mapping):
-        raise TypeError(f"{operation}: storage_options must be a dict, got {type(storage_options).__name__}")
+    session = StoreSession(operation, storage_options)
     in_memory = "at.dumps gives bytes" if operation == "save" else "at.loads reads bytes in memory"
     hint = "" if isinstance(given, str | os.PathLike) else f" ({in_memory})"
     path = _as_text(operation, os.fsdecode(given) if isinstance(given, bytes) else given, hint)
-    return Url(operation, path, storage_options or {}) if is_url(path) else LocalPath(path)
+    return Url(session, path) if is_url(path) else LocalPath(path)
 
 
-def _as_local(operation: str, given: Any) -> str:
-    path = _as_text(operation, given)
+def _check_is_local(operation: str, path: str) -> None:
     if is_url(path) or path.startswith("pipe:"):
         raise ValueError(
             f"{operation}: {without_secrets(path):.200} is not a local path; download it, or mount it"
         )
-    return path
 
 
 def as_absolute(operation: str, given: Any) -> str:
     """It is opened later, perhaps from another working directory."""
-    return os.path.join(os.getcwd(), _as_local(operation, given))
+    _check_is_local(operation, path := _as_text(operation, given))
+    return os.path.join(os.getcwd(), path)
 
 
 # Patterns and lists
@@ -124,14 +124,54 @@ def _choices(braced: str) -> tuple[Sequence[object], int]:
     return range(int(first), int(last) + step, step), min(len(first), len(last))
 
 
-def _matches(operation: str, pattern: str, order: Callable[[str], Any]) -> Iterator[str]:
+def _fits(patterns: list[str], names: list[str]) -> bool:
+    """Whether the parts of a key match those of a glob. As in a shell, no wildcard finds a hidden name."""
+    if not patterns or not names:
+        return not patterns and not names
+    is_visible = not names[0].startswith(".") or patterns[0].startswith(".")
+    if patterns[0] == "**":
+        return _fits(patterns[1:] or ["*"], names) or (is_visible and _fits(patterns, names[1:]))
+    return is_visible and fnmatch.fnmatchcase(names[0], patterns[0]) and _fits(patterns[1:], names[1:])
+
+
+def _matching_urls(
+    session: StoreSession, pattern: str, order: Callable[[str], Any], versions: dict[str, ObjectVersion]
+) -> Iterator[str]:
+    whole = Url(session, pattern)
+    if whole.name.endswith("/") or whole.name.count("/") == 2:
+        whole.check_can_be_listed()
+        raise _is_a_folder(session.operation, whole.name)
+    wildcard = re.compile(r"[^?*]*\*" if whole.is_web else r"[^?*[]*[?*[]")
+    for count, part in enumerate(_expand_braces(session.operation, pattern), 1):
+        if (plain_start := wildcard.match(part)) is None:
+            if count % _CHECK_EVERY == 0:
+                Url(session, part).version()
+            yield part
+            continue
+        folder = part[: part.rindex("/", 0, plain_start.end()) + 1]
+        rest = part.removeprefix(folder)
+        listed = Url(session, folder).listing(is_deep="/" in rest or "**" in rest)
+        patterns = rest.split("/")
+        names = [rest] if rest in listed else [name for name in listed if _fits(patterns, name.split("/"))]
+        if not names:
+            raise FileNotFoundError(f"{session.operation}: no file matches {Url(session, part).name!r}")
+        for name in sorted(names, key=order):
+            versions[folder + name] = listed[name]
+            yield folder + name
+
+
+def _is_a_folder(operation: str, name: str) -> IsADirectoryError:
+    example = os.path.join(name, _EXAMPLES.get(operation, "*"))
+    return IsADirectoryError(
+        f"{operation}: {name} is a folder; give a glob for its files, such as {example!r}"
+    )
+
+
+def _matching_paths(operation: str, pattern: str, order: Callable[[str], Any]) -> Iterator[str]:
     import glob
 
     if os.path.isdir(pattern):
-        example = os.path.join(pattern, _EXAMPLES.get(operation, "*"))
-        raise IsADirectoryError(
-            f"{operation}: {pattern} is a folder; give a glob for its files, such as {example!r}"
-        )
+        raise _is_a_folder(operation, pattern)
     if os.path.exists(pattern):  # whatever characters its name has
         yield pattern
         return
@@ -143,22 +183,38 @@ def _matches(operation: str, pattern: str, order: Callable[[str], Any]) -> Itera
 
 
 def as_paths(
-    operation: str, given: Paths, *, all_patterns: bool = False, order: Callable[[str], Any] = shard_order
+    operation: str,
+    given: Paths,
+    *,
+    all_patterns: bool = False,
+    order: Callable[[str], Any] = shard_order,
+    session: StoreSession | None = None,
+    versions: dict[str, ObjectVersion] | None = None,
 ) -> list[str]:
     """Absolute paths: of one pattern's matches, sorted by `order`; or of a list, in its own order.
 
     A list may be too long to look each path up, so its entries are patterns only with `all_patterns`.
+    With a `session` they may be URLs instead, all of them; `versions` then gets what listings have shown.
     """
     if isinstance(given, str | os.PathLike):
         given, all_patterns = [given], True
     elif isinstance(given, bytes) or not isinstance(given, Iterable):
         raise TypeError(f"{operation}: paths must be a pattern or a list of paths, got {given!r:.100}")
-    paths = [_as_local(operation, path) for path in given]
+    paths = [_as_text(operation, path) for path in given]
     if isinstance(given, set | frozenset):  # whose order differs from process to process
         paths.sort(key=order)
     if not paths:
         raise ValueError(f"{operation}: the list of paths is empty; did a glob match nothing?")
+    if session is not None and any(map(is_url, paths)):
+        if local := next((path for path in paths if not is_url(path)), None):
+            raise ValueError(f"{operation}: {local} is a path among URLs; give only the one or the other")
+        if not all_patterns:
+            return paths
+        listed = {} if versions is None else versions
+        return [url for pattern in paths for url in _matching_urls(session, pattern, order, listed)]
+    for path in paths:
+        _check_is_local(operation, path)
     if all_patterns:
-        paths = list(itertools.chain.from_iterable(_matches(operation, path, order) for path in paths))
+        paths = [path for pattern in paths for path in _matching_paths(operation, pattern, order)]
     here = os.path.join(os.getcwd(), "")
     return [path if path.startswith("/") else here + path for path in paths]

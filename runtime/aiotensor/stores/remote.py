@@ -1,35 +1,51 @@
-"""Objects behind a URL, reached through obstore, whose calls block and let go of the GIL."""
+"""Objects behind a URL. Every request blocks, is tried again if it fails, and raises no secret."""
 
-import copy
 import errno
 import functools
+import itertools
+import logging
+import os
 import re
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from aiotensor.errors import FormatError
-from aiotensor.extras import require
-from aiotensor.stores.local import spool
+from aiotensor.stores.cloud import ENVIRONMENT_PREFIXES, CloudClient
+from aiotensor.stores.local import FileSource
+from aiotensor.stores.requests import (
+    BLOCK_BYTES,
+    SECRET_NAME,
+    UNKNOWN_VERSION,
+    Address,
+    Backoff,
+    Client,
+    ObjectVersion,
+    RequestError,
+    Span,
+)
 from aiotensor.stores.sources import ByteSource, Identity, Location, MemorySource
+from aiotensor.threads import ThreadPool
 
 Result = TypeVar("Result")
 
-SCHEMES = ("s3", "gs", "az", "http", "https")
+SCHEMES = (*ENVIRONMENT_PREFIXES, "http", "https")
 MOST_REQUESTS = 16  # of one load from a URL
 
 _READ_AHEAD = 256 << 10  # most headers then take a single request
-_PART_BYTES = 8 << 20  # of an upload, or of a download that cannot use ranges
-_MOST_PARTS = 10_000  # S3's limit for one upload
-
-# obstore's own limit, of 30 s for a whole request, would end a long download that is making progress.
-_TIMEOUTS = {"timeout": "24h", "read_timeout": "30s"}
+_BLOCKS_AHEAD = 4  # of one download
+_LONG_PAUSE = 5  # seconds, which the log explains
 
 _URL = re.compile(r"(?P<root>[^/]*//[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.DOTALL)
 _WEB_ROOT = re.compile(r"\w+://(.*@)?([^:@]+|\[.*\])(:\d*)?")
-_SECRET_OPTION = re.compile(r"key|secret|token|password|sas|authorization|cookie", re.IGNORECASE)
-_NO_RANGES = re.compile(r"non-partial response|Range request not supported|status code: 416")
+# The parts of a query that say who may read an object, and until when, and not which object it is.
+_SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-(amz|goog)-[\w-]+|s(ig|e|t|k\w+)|signature|expires|policy)=[^&]*")
+
+_downloads = ThreadPool(MOST_REQUESTS, "download")
 
 
 def without_secrets(text: str) -> str:
@@ -41,47 +57,112 @@ def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets_in(value)
-        elif isinstance(value, str) and len(value) > 3 and _SECRET_OPTION.search(str(name)):
+        elif isinstance(value, str) and len(value) > 3 and SECRET_NAME.search(str(name)):
             yield value
+
+
+class StoreSession:
+    """What the URLs of one call or one data set share: its `storage_options`, and its connections."""
+
+    def __init__(self, operation: str, options: Mapping[str, Any] | None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise TypeError(f"{operation}: storage_options must be a dict, got {type(options).__name__}")
+        self.operation = operation
+        self.options = dict(options or {})
+        self.given_up = threading.Event()
+        self._clients: dict[tuple[int, str], tuple[Client, Backoff]] = {}
+        self._has_answered = False
+        self._quiet_until = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoreSession, (self.operation, self.options)
+
+    def connect(self, url: "Url") -> tuple[Client, Backoff]:
+        """The first call checks the options. It sends nothing."""
+        key = os.getpid(), "" if url.is_web else url.root  # a forked child must not use its parent's sockets
+        if key in self._clients:
+            return self._clients[key]
+        from aiotensor.stores.web import WebClient  # here, since http.client is slow to import
+
+        try:
+            client = (
+                WebClient(self.options) if url.is_web else CloudClient(self.operation, url.root, self.options)
+            )
+            return self._clients.setdefault(key, (client, Backoff(self.options.get("retry_config") or {})))
+        except ImportError:
+            raise
+        except Exception as error:
+            cause = self._without_secrets(str(error).partition("\n")[0])
+        raise ValueError(f"{self.operation}: cannot use {url.name} with these storage_options: {cause}")
+
+    def _without_secrets(self, text: str) -> str:
+        for secret in _secrets_in(self.options):
+            text = text.replace(secret, "...")
+        return without_secrets(text)[:700]
+
+    def attempt(self, url: "Url", request: Callable[[Any], Result]) -> Result:
+        """`request` of the client, until it succeeds; or an OSError that names the URL and the cause."""
+        client, backoff = self.connect(url)
+        began = time.monotonic()
+        for tries in itertools.count(1):
+            if self.given_up.is_set():
+                raise OSError(errno.ECANCELED, "The load was given up", url.name)
+            try:
+                result = request(client)
+                self._has_answered = True
+                return result
+            except RequestError as error:
+                self._has_answered |= bool(error.status)
+                pause = backoff.pause(error, tries, time.monotonic() - began, self._has_answered)
+                number, cause = error.errno, self._without_secrets(str(error))
+                cause += f", and asks for a wait of {error.wait:.0f} s" * bool(error.wait)
+            if pause is None:
+                break
+            if pause > _LONG_PAUSE and time.monotonic() > self._quiet_until:  # once, for all the threads
+                self._quiet_until = time.monotonic() + pause
+                logging.getLogger("aiotensor").warning(
+                    "%s: %s; trying again in %.0f s", url.name, cause, pause
+                )
+            self.given_up.wait(pause)
+        # Out here it has no __context__, which would keep the first message for a log to print.
+        raise OSError(number, cause + f" (tried {tries} times)" * (tries > 1), url.name)
 
 
 class Url(Location):
     is_remote = True
 
-    def __init__(self, operation: str, url: str, options: Mapping[str, Any]) -> None:
-        self._operation = operation
-        self._options = dict(options)
-        self._given_up = threading.Event()  # shared with the URLs made from this one
-        parts = _URL.fullmatch(url)
+    def __init__(self, session: StoreSession, text: str) -> None:
+        self.session = session
+        parts = _URL.fullmatch(text)
         assert parts is not None
-        self._root, self._path, self._query = parts.groups()
-        self.is_web = url.lower().startswith("http")
+        self.root, self._path, self._query = parts.groups()
+        self.is_web = text[:4].lower() == "http"
         # Secrets in the wrong place could not be kept out of messages, so these say nothing of the URL.
-        if self.is_web and not _WEB_ROOT.fullmatch(self._root):
-            raise ValueError(f"{operation}: the URL has no valid host and port; percent-encode any password")
-        if not self.is_web and ("?" in self._query or ":" in self._root.partition("//")[2]):
+        if self.is_web and not _WEB_ROOT.fullmatch(self.root):
             raise ValueError(
-                f"{operation}: the URL of a store holds only a bucket and a key; "
+                f"{session.operation}: the URL has no valid host and port; percent-encode any password"
+            )
+        if not self.is_web and (re.search(r"\?[\w-]+=", self._query) or ":" in self.root.partition("//")[2]):
+            raise ValueError(
+                f"{session.operation}: the URL of a store holds only a bucket and a key; "
                 "pass credentials and the endpoint in storage_options"
             )
         if not self.is_web:  # a key is taken as it is written
             self._path, self._query = self._path + self._query, ""
+        self._address = Address(text if self.is_web else self._path.strip("/"))
 
     @property
     def name(self) -> str:  # type: ignore[override]
-        return without_secrets(self._root) + self._path
+        return without_secrets(self.root) + self._path
 
     @property
     def identity(self) -> Identity:
-        endpoints = [str(value) for name, value in self._options.items() if "endpoint" in name.lower()]
-        return Identity((self._root, *endpoints), self._path.strip("/"))
+        endpoints = [str(value) for name, value in self.session.options.items() if "endpoint" in name.lower()]
+        store = without_secrets(self.root), _SIGNATURE.sub("", self._query), *endpoints
+        return Identity(store, self._path.strip("/"))
 
     def _at(self, folder: str, name: str) -> "Url":
-        other = copy.copy(self)
-        other._path = f"{folder}/{quote(name) if self.is_web else name}"
-        if self.is_web:  # there the store is made for one URL, so that its query is sent as it was signed
-            vars(other).pop("store", None)
-        return other
+        return Url(self.session, f"{self.root}{folder}/{quote(name) if self.is_web else name}{self._query}")
 
     def inside(self, name: str) -> "Url":
         return self._at(self._path.rstrip("/"), name)
@@ -89,117 +170,146 @@ class Url(Location):
     def beside(self, name: str) -> "Url":
         return self._at(self._path.rpartition("/")[0], name)
 
-    # Requests
-
-    @functools.cached_property
-    def store(self) -> Any:
-        """obstore's client. Making it checks the options, and sends nothing."""
-        library = require(self._operation, "obstore.store")
-        options = dict(self._options)
-        client = options["client_options"] = dict(options.get("client_options") or {})
-        if any(str(address).lower().startswith("http://") for address in (self._root, *options.values())):
-            client.setdefault("allow_http", True)  # or obstore refuses the address that it was given
-        if not any("timeout" in str(name).lower() for name in (*options, *client)):
-            client |= _TIMEOUTS
-        try:
-            return library.from_url(self._root + (self._path + self._query) * self.is_web, **options)
-        except Exception as error:
-            cause = self._cause_of(error)
-        raise ValueError(f"{self._operation}: cannot use {self.name} with these storage_options: {cause}")
-
-    @property
-    def _key(self) -> str:
-        return "" if self.is_web else self._path.strip("/")
-
-    def _cause_of(self, error: Exception) -> str:
-        # What a server answers may repeat the request's credentials, so only its error code is kept.
-        text = str(error)
-        cause = re.sub(r"(status code: \d+[^:]*):.*", r"\1", text.partition("\n")[0])
-        if code := re.search(r"<Code>(\w+)</Code>", text):
-            cause += f" ({code[1]})"
-        for secret in _secrets_in(self._options):
-            cause = cause.replace(secret, "...")
-        return without_secrets(cause)[:500]
-
-    def attempt(self, request: Callable[[], Result]) -> Result:
-        """The result of a call into obstore, or an OSError that names this URL and holds no secret."""
-        errors = require(self._operation, "obstore.exceptions")
-        if self._given_up.is_set():
-            raise OSError(errno.ECANCELED, "The load was given up", self.name)
-        try:
-            return request()
-        except (errors.BaseError, OSError, ValueError) as error:
-            cause = self._cause_of(error)
-            if isinstance(error, FileNotFoundError):
-                number = errno.ENOENT
-            elif isinstance(error, errors.PermissionDeniedError | errors.UnauthenticatedError):
-                number = errno.EACCES
-            else:
-                number = errno.ENOTSUP if _NO_RANGES.search(cause) else errno.EIO
-        # Out here it has no __context__, which would keep the first message for a log to print.
-        raise OSError(number, cause, self.name)
-
     def give_up(self) -> None:
-        self._given_up.set()
+        self.session.given_up.set()
 
-    def get(self, **options: Any) -> Any:
-        return self.attempt(functools.partial(self.store.get, self._key, options=options))
+    # Reading
+
+    def get(self, span: Span | None = None) -> tuple[ObjectVersion, memoryview | None]:
+        """The object, or a span of it. There are no bytes if the server does not serve that span."""
+
+        def request(client: Client) -> tuple[ObjectVersion, memoryview | None]:
+            return client.get(self._address, span)
+
+        return self.session.attempt(self, request)
+
+    def version(self) -> ObjectVersion:
+        """As it is now. It is not strong unless the server takes ranges."""
+        version, data = self.get((0, 1))  # a URL that is signed for GET refuses HEAD
+        return version if data is not None else version._replace(is_strong=False)
+
+    def read(self, version: ObjectVersion, begin: int, end: int) -> memoryview:
+        """Some bytes of that version, which is strong."""
+        found, data = self.get((begin, end))
+        if data is None or found != version:
+            raise self.changed()
+        if len(data) != end - begin:
+            raise OSError(errno.EIO, f"Only {len(data)} of {end - begin} bytes arrived", self.name)
+        return data
+
+    def changed(self) -> FormatError:
+        return FormatError(f"{self.name} changed while it was read: the server now has another version")
+
+    def blocks(self, version: ObjectVersion) -> Iterator[memoryview]:
+        """All of that version, which is strong, in order. The next few are on their way meanwhile."""
+        ahead: deque[Future[memoryview]] = deque()
+        try:
+            for begin in range(0, version.size, BLOCK_BYTES):
+                ahead.append(
+                    _downloads.submit(self.read, version, begin, min(begin + BLOCK_BYTES, version.size))
+                )
+                if len(ahead) == _BLOCKS_AHEAD:
+                    yield ahead.popleft().result()
+            while ahead:
+                yield ahead.popleft().result()
+        finally:
+            for block in ahead:
+                block.cancel()
+
+    def copy_to(
+        self, file: IO[bytes], version: ObjectVersion, advance: Callable[[int], object] = lambda nbytes: None
+    ) -> None:
+        """Fill an empty file with that version. `advance` is told the size of each block."""
+
+        def write(block: Any) -> None:
+            advance(file.write(block))
+
+        def in_one_request(client: Client) -> ObjectVersion:
+            advance(-file.tell())
+            file.seek(0)
+            file.truncate()
+            return client.get(self._address, None, write)[0]
+
+        if version.is_strong:
+            for block in self.blocks(version):
+                write(block)
+        elif self.session.attempt(self, in_one_request).tag != version.tag and version.tag:
+            raise self.changed()
+        file.flush()
 
     def open(self) -> ByteSource:
-        try:
-            response = self.get(range=(0, _READ_AHEAD))
-        except OSError as error:
-            if error.errno != errno.ENOTSUP:
-                raise
-        else:
-            if response.meta["e_tag"]:
-                return RemoteObject(self, response)
-        # With no ranges, or no tag to tell versions apart, only a single request gives one version.
-        parts = self.get().stream(_PART_BYTES)
-        return spool(iter(lambda: self.attempt(lambda: next(parts, None)), None), self)
+        version, start = self.get((0, _READ_AHEAD))
+        if start is not None and version.is_strong:
+            return RemoteObject(self, version, start)
+        import tempfile
+
+        # With no ranges, or no strong tag, only a single request is certain to give one version.
+        with tempfile.NamedTemporaryFile(prefix="aiotensor-") as file:
+            self.copy_to(file, UNKNOWN_VERSION)
+            return FileSource(file.name, self)
+
+    # Folders. A store has none, only keys that begin alike.
+
+    def check_can_be_listed(self) -> None:
+        if self.is_web:
+            raise ValueError(
+                f"{self.session.operation}: a web server cannot list {self.name}, so neither a folder nor a "
+                "glob works there. Name the files, in a list or with braces, as in train-{000..099}.tar"
+            )
+
+    def listing(self, is_deep: bool) -> dict[str, ObjectVersion]:
+        """The objects in this folder, or with `is_deep` under it, by their paths from here."""
+        self.check_can_be_listed()
+        folder = self._address.text
+        found: dict[str, ObjectVersion] = self.session.attempt(
+            self, lambda client: client.list(folder, is_deep)
+        )
+        folders = {folder, *(key.rpartition("/")[0] for key in found)}  # tools mark them with empty objects
+        start = len(folder) + bool(folder)
+        return {key[start:]: version for key, version in found.items() if version.size or key not in folders}
 
     def open_or_list(self, guesses: Iterable[str]) -> ByteSource | list[str]:
-        missing = FileNotFoundError(errno.ENOENT, "There is no file to read in this folder", self.name)
-        if self._path and not self._path.endswith("/"):
+        # Without the right to list, S3 answers 403 for a key that is missing.
+        unknown = FileNotFoundError, PermissionError
+        first: OSError = FileNotFoundError(errno.ENOENT, "There is no file to read in this folder", self.name)
+        if is_file_name := self._path and not self._path.endswith("/"):
             try:
                 return self.open()
-            except FileNotFoundError as error:  # a store has no folders, only keys that begin alike
-                missing = error
-        if self.is_web:  # nor can a web server list them
-            for name in guesses:
-                try:
-                    return self.inside(name).open()
-                except FileNotFoundError:
-                    pass
-            raise missing
+            except unknown as error:
+                first = error
         try:
-            found = self.attempt(functools.partial(self.store.list_with_delimiter, self._key))["objects"]
-        except OSError as error:
-            if self._path.endswith("/"):
-                raise
-            missing.add_note(f"It cannot be listed as a folder either: {error.strerror}")
-            found = []
-        if not found:
-            raise missing
-        return [item["path"].rpartition("/")[2] for item in found]
+            if not self.is_web:
+                if names := list(self.listing(is_deep=False)):
+                    return names
+                guesses = ()
+        except unknown as error:
+            first = first if is_file_name else error
+        for name in guesses:
+            try:
+                return self.inside(name).open()
+            except unknown as error:
+                first = error if isinstance(error, PermissionError) and not is_file_name else first
+        raise first
+
+    # Writing
 
     def pending_write(self, data: bytes) -> "_Upload":
-        part_bytes = max(_PART_BYTES, len(data) // _MOST_PARTS + 1)
-        return _Upload(self, functools.partial(self.store.put, self._key, data, chunk_size=part_bytes))
+        self.session.connect(self)
+        key = self._address.text
+        return _Upload(functools.partial(self.session.attempt, self, lambda client: client.put(key, data)))
 
     def remove(self) -> None:
-        self.attempt(functools.partial(self.store.delete, self._key))
+        self.session.attempt(self, lambda client: client.delete(self._address.text))
 
 
 class _Upload:
     """A store shows an object only once all of it has arrived, so there is no more to do after sending it."""
 
-    def __init__(self, url: Url, put: Callable[[], object]) -> None:
-        self._url = url
+    def __init__(self, put: Callable[[], object]) -> None:
         self._put = put
 
     def flush(self) -> None:
-        self._url.attempt(self._put)
+        self._put()
 
     def commit(self) -> None:
         pass
@@ -209,33 +319,22 @@ class _Upload:
 
 
 class RemoteObject(ByteSource):
-    """The version of an object that `response`, to a request for its first bytes, came from."""
+    """One strong version of an object, of which `start` has the first bytes."""
 
     is_remote = True
 
-    def __init__(self, url: Url, response: Any) -> None:
+    def __init__(self, url: Url, version: ObjectVersion, start: memoryview) -> None:
         self.location = self._url = url
         self.path = url.name
-        self.size = response.meta["size"]
-        self._tag = response.meta["e_tag"]
-        self._recent = 0, memoryview(url.attempt(response.bytes))
+        self.size = version.size
+        self._version = version
+        self._recent = 0, start
 
     def _get(self, begin: int, end: int) -> memoryview:
         start, recent = self._recent
         if start <= begin and end <= start + len(recent):
             return recent[begin - start : end - start]
-        try:
-            response = self._url.get(range=(begin, end))
-        except OSError as error:
-            if "status code: 416" not in str(error):  # 416: the object has shrunk
-                raise
-        else:
-            if (response.meta["e_tag"], response.meta["size"]) == (self._tag, self.size):
-                data = memoryview(self._url.attempt(response.bytes))
-                if len(data) != end - begin:
-                    raise OSError(errno.EIO, f"Only {len(data)} of {end - begin} bytes arrived", self.path)
-                return data
-        raise FormatError(f"{self.path} changed while it was read: the server now has another version")
+        return self._url.read(self._version, begin, end)
 
     def read(self, offset: int, count: int) -> bytes:
         end = min(offset + count, self.size)

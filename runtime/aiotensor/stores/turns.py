@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 
 from aiotensor.stores.remote import MOST_REQUESTS
 from aiotensor.stores.sources import Location
+from aiotensor.threads import ThreadPool
 
 # A load holds a descriptor for each batch under way, and a process often has only 1,024.
 _MOST_LOADS = 32
@@ -30,11 +31,7 @@ async def taking_a_turn(location: Location, group: Hashable) -> AsyncIterator[Ex
         if not location.is_remote:
             yield None
             return
-        from concurrent.futures import ThreadPoolExecutor
-
-        threads = ThreadPoolExecutor(
-            MOST_REQUESTS, "aiotensor load"
-        )  # a slow server must not fill the loop's
+        threads = ThreadPool(MOST_REQUESTS, "load")  # a slow server must not fill the loop's
         try:
             yield threads
         finally:

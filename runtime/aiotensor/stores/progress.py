@@ -1,0 +1,41 @@
+"""Shows how far long work has come, on a terminal."""
+
+import sys
+import threading
+import time
+from typing import Self
+
+_QUIET_SECONDS = 2.0  # work that ends sooner shows nothing
+_REDRAW_SECONDS = 0.2
+
+
+class ProgressLine:
+    """A context manager around work on `total` bytes, or on an unknown number if that is not positive."""
+
+    def __init__(self, what: str, total: int) -> None:
+        self._what, self._total = what, total
+        self._done = 0
+        self._lock = threading.Lock()
+        self._next_draw = time.monotonic() + _QUIET_SECONDS
+        self._is_drawn = False
+
+    def advance(self, nbytes: int) -> None:
+        """Any thread may call it."""
+        with self._lock:
+            self._done += nbytes
+            if time.monotonic() >= self._next_draw and sys.stderr is not None and sys.stderr.isatty():
+                self._draw()
+
+    def _draw(self, end: str = "") -> None:
+        self._next_draw, self._is_drawn = time.monotonic() + _REDRAW_SECONDS, True
+        of_all = (
+            f" of {self._total / 1e6:,.0f} MB ({self._done / self._total:.0%})" if self._total > 0 else " MB"
+        )
+        print(f"\r{self._what}: {self._done / 1e6:,.0f}{of_all}\x1b[K", end=end, file=sys.stderr, flush=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_drawn:
+            self._draw("\n")
