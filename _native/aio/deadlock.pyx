@@ -12,7 +12,7 @@ from aiotensor._native.core.threads cimport lock, unlock
 
 from aiotensor.errors import DeadlockError
 
-cdef dict holds = {}  # lists of Holds, by task id, or by thread id outside any task
+cdef dict holds = {}  # Holds, as the keys of a dict, by task id, or by thread id outside any task
 # Its critical section covers `holds` and each Hold's node, which any thread may free by ending the hold.
 cdef object guard = object()
 
@@ -46,12 +46,12 @@ cdef Hold begin_hold(Node* node, Storage* storage, Range range, bint writes):
     task = running_task()
     hold.holder = hold.thread if task is None else id(task)  # an abandoned task must stay collectable
     with cython.critical_section(guard):
-        holds.setdefault(hold.holder, []).append(hold)
+        holds.setdefault(hold.holder, {})[hold] = None
     return hold
 
 
 cdef int remove(Hold hold) except -1:
-    holds[hold.holder].remove(hold)
+    del holds[hold.holder][hold]
     if not holds[hold.holder]:
         del holds[hold.holder]
     return 0
@@ -64,7 +64,7 @@ cdef int end_hold(Hold hold) except -1:
 
 
 cdef list own_holds():
-    return holds.get(id(running_task()), []) + holds.get(get_ident(), [])
+    return [*holds.get(id(running_task()), ()), *holds.get(get_ident(), ())]
 
 
 cdef inline bint is_open(Hold hold) noexcept:
@@ -132,7 +132,8 @@ cdef int check_wait(Node* node, bint blocks_thread) except -1:
     with cython.critical_section(guard):
         if blocks_thread:  # then no task of this thread can leave its block
             thread = get_ident()
-            candidates = [hold for group in list(holds.values()) for hold in group if hold.thread == thread]
+            groups = [list(group) for group in list(holds.values())]
+            candidates = [hold for group in groups for hold in group if hold.thread == thread]
         else:
             candidates = own_holds()
         for hold in candidates:

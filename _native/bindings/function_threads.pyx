@@ -33,7 +33,7 @@ cdef enum:
 
 cdef double IDLE_SECONDS = 30  # then a thread ends, and with it whatever libraries keep for each thread
 cdef double START_PATIENCE = 1  # Ctrl-C may have kept a thread from starting
-cdef double EXIT_PATIENCE = 5  # for functions that are running when the interpreter exits
+cdef double EXIT_PATIENCE = 1  # for functions that are running when the interpreter exits
 
 
 cdef cppclass FunctionJob(Job):
@@ -265,8 +265,8 @@ def dismiss_idle_threads():
 
 @atexit.register
 def _stop_threads():
-    # Functions that have not begun are abandoned. One that is running is given time to return, since a thread
-    # that is inside a library when the interpreter goes may abort the process.
+    # Functions are left only if Ctrl-C cut exiting.py short. One that is running is given time to return,
+    # since a thread that is inside a library when the interpreter goes may abort the process.
     cdef double deadline = now() + EXIT_PATIENCE
     cdef FunctionJob* job
     cdef Worker worker

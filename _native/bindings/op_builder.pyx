@@ -5,6 +5,7 @@ import numpy as np
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
+from libcpp.vector cimport vector
 
 from aiotensor._native.aio.deadlock cimport anyone_holds, check_access
 from aiotensor._native.aio.wait_event cimport WaitEvent
@@ -17,11 +18,13 @@ from aiotensor._native.bindings.view cimport allocate
 from aiotensor._native.core.graph cimport AS_OWN, ERRORS, advance_and_unlock, depend, new_node, satisfy
 from aiotensor._native.core.threads cimport lock
 from aiotensor._native.devices.device cimport DEVICE
+from aiotensor._native.executor.host_kernel cimport TILED
 from aiotensor._native.executor.staging cimport plain_copy
-from aiotensor._native.memory.buffers cimport Buffer, pointer_to
+from aiotensor._native.memory.buffers cimport Buffer, pointer_to, would_wait
 from aiotensor._native.scheduler.footprint cimport intersect
-from aiotensor._native.scheduler.scheduler cimport Call, start_call
+from aiotensor._native.scheduler.scheduler cimport Call, check_open, start_call
 from aiotensor._native.scheduler.submit_copy cimport (
+    StridedCopy,
     source_range,
     source_ranges,
     splits_an_element,
@@ -29,7 +32,7 @@ from aiotensor._native.scheduler.submit_copy cimport (
     target_range,
     target_ranges,
 )
-from aiotensor._native.storage.storage cimport Range, is_freed
+from aiotensor._native.storage.storage cimport Range, Span, Storage, find, following, is_freed
 
 cdef Operand NOWHERE = Operand(NULL, 0)
 cdef dict names = {}  # nodes point at their names, so those are kept for good
@@ -106,6 +109,44 @@ cdef bint is_torn(View view, size_t itemsize) noexcept:
     cdef bint torn = not is_freed(view.storage) and splits_an_element(view.storage, view.range, itemsize)
     advance_and_unlock()
     return torn
+
+
+cdef bint is_idle(Storage* storage, Range range) noexcept:
+    """Whether a write to these bytes would follow no other node."""
+    cdef Span* span = find(storage, range)
+    while span != NULL:
+        if not span.readers.empty() or span.writer != NULL and not span.writer.ended.load():
+            return False
+        span = following(span, range)
+    return True
+
+
+cdef bint can_start(Call* call, vector[CopySpec]& specs) noexcept:
+    """Whether these copies to tensors would wait for no gate, operation or memory. Needs the lock."""
+    cdef vector[Buffer*] buffers
+    cdef Buffer* buffer
+    cdef Storage* target
+    cdef size_t i
+    for gate in call.after:
+        if not gate.ended.load() or gate.failure != NULL:
+            return False
+    for spec in specs:
+        target = spec.target.storage
+        if is_freed(target) or target.evicting[0] != NULL or target.evicting[1] != NULL:
+            return False
+        if spec.source.storage != NULL and not spec.source.storage.wrapped:  # a stage, which is being written
+            return False
+        if spec.kernel.kind == TILED and (<StridedCopy*>spec.kernel).written.has_gaps:  # they may need a sync
+            return False
+        for i in range(target_ranges(&spec)):
+            if not is_idle(target, target_range(&spec, i)):
+                return False
+        buffer = target.buffers[<int>target.home]
+        if buffer.request != NULL:
+            return False
+        if buffers.empty() or buffers.back() != buffer:
+            buffers.push_back(buffer)
+    return not would_wait(call.scheduler.memory, buffers)
 
 
 cdef class OpBuilder:
@@ -360,23 +401,42 @@ cdef class OpBuilder:
 
     cpdef submit(self, value, bint only_if_free=False):
         """A WaitEvent for `value`. With `only_if_free`, None if it would have to wait for memory."""
+        return submit_op(self, value, only_if_free, False)
+
+    def is_ready(self):
+        """Whether `submit_if_ready` would submit it at this moment."""
         cdef Call call
         _gates = self.engine.begin(&call, self.name, self.gates)
-        call.only_if_free = only_if_free
-        cdef size_t i
-        if anyone_holds():
-            for spec in self.specs:
-                for i in range(target_ranges(&spec)):
-                    check_access(call.name, spec.target.storage, target_range(&spec, i), True)
-                for i in range(source_ranges(&spec)):
-                    check_access(call.name, spec.source.storage, source_range(&spec, i), False)
-        cdef PyObject* borrowed = <PyObject*>self.borrowed if self.borrowed else NULL
+        self.engine.check(self.name)
         lock()
-        submit_copies(&call, self.specs, borrowed, self.is_keeper)
-        cdef bint submitted = call.node != NULL
-        if submitted and borrowed != NULL:
-            Py_INCREF(self.borrowed)
-        event = self.engine.finish(&call, value)
-        if not submitted:
-            return None
-        return event if self.stand_ins is None else self.write_back(event, value)
+        cdef bint is_ready = can_start(&call, self.specs)
+        advance_and_unlock()
+        return is_ready and self.stand_ins is None
+
+    def submit_if_ready(self, value):
+        """`submit` for copies from arrays, or None unless they can start at once, and so are sure to end."""
+        return submit_op(self, value, False, True) if self.stand_ins is None else None
+
+
+cdef object submit_op(OpBuilder op, value, bint only_if_free, bint only_if_ready):
+    cdef Call call
+    _gates = op.engine.begin(&call, op.name, op.gates)
+    call.only_if_free = only_if_free
+    cdef size_t i
+    if anyone_holds():
+        for spec in op.specs:
+            for i in range(target_ranges(&spec)):
+                check_access(call.name, spec.target.storage, target_range(&spec, i), True)
+            for i in range(source_ranges(&spec)):
+                check_access(call.name, spec.source.storage, source_range(&spec, i), False)
+    cdef PyObject* borrowed = <PyObject*>op.borrowed if op.borrowed else NULL
+    lock()
+    if not only_if_ready or check_open(&call) and can_start(&call, op.specs):
+        submit_copies(&call, op.specs, borrowed, op.is_keeper)
+    cdef bint submitted = call.node != NULL
+    if submitted and borrowed != NULL:
+        Py_INCREF(op.borrowed)
+    event = op.engine.finish(&call, value)
+    if not submitted:
+        return None
+    return event if op.stand_ins is None else op.write_back(event, value)

@@ -8,10 +8,22 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 from libcpp.atomic cimport atomic
-from posix.mman cimport MADV_REMOVE, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.mman cimport (
+    MADV_REMOVE,
+    MAP_ANONYMOUS,
+    MAP_FAILED,
+    MAP_PRIVATE,
+    MAP_SHARED,
+    PROT_READ,
+    PROT_WRITE,
+    madvise,
+    mmap,
+    munmap,
+)
 from posix.types cimport pid_t
-from posix.unistd cimport getpid
+from posix.unistd cimport _SC_PAGESIZE, getpid, sysconf
 
 from aiotensor._native.core.deferred_release cimport drain_releases, note_stall
 from aiotensor._native.core.threads cimport lock, now, unlock
@@ -19,7 +31,8 @@ from aiotensor._native.core.threads cimport lock, now, unlock
 
 # Python has these only if it was built against a recent C library, which conda's is not.
 cdef extern from "<sys/mman.h>" nogil:
-    enum: MFD_CLOEXEC, MFD_ALLOW_SEALING
+    enum: MFD_CLOEXEC, MFD_ALLOW_SEALING, MREMAP_FIXED, MREMAP_MAYMOVE
+    void* mremap(void* address, size_t old_size, size_t new_size, int flags, ...)
 
 cdef extern from "<sys/syscall.h>" nogil:
     enum: SYS_memfd_create
@@ -128,6 +141,35 @@ cdef class Block:
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         PyBuffer_FillInfo(view, self, self.mapping.data + self.offset, self.nbytes, False, flags)
+
+
+cdef class PageCopy:
+    """A private copy of the pages that hold `nbytes` from the address `begin`, for a forked child."""
+
+    cdef object shared  # keeps those pages mapped
+    cdef void* pages
+    cdef void* copy
+    cdef size_t nbytes
+
+    def __cinit__(self, shared, size_t begin, size_t nbytes):
+        cdef size_t page = sysconf(_SC_PAGESIZE)
+        self.shared = shared
+        self.pages = <void*>(begin - begin % page)
+        self.nbytes = (begin % page + nbytes + page - 1) // page * page
+        cdef void* copy = mmap(NULL, self.nbytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+        if copy == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.copy = memcpy(copy, self.pages, self.nbytes)
+
+    def __dealloc__(self):
+        if self.copy != NULL:
+            munmap(self.copy, self.nbytes)
+
+    def put_in_place(self):
+        cdef int flags = MREMAP_MAYMOVE | MREMAP_FIXED
+        if mremap(self.copy, self.nbytes, self.nbytes, flags, self.pages) == MAP_FAILED:
+            PyErr_SetFromErrno(OSError)
+        self.copy = NULL
 
 
 def release_dropped(double stalled_for=0):

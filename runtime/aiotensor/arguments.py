@@ -89,6 +89,10 @@ def as_axis(operation: str, given: Any, ndim: int) -> int:
 
 def as_positions(operation: str, name: str, given: Any) -> Array:
     """`given` as a one-dimensional array of integers, which may be the caller's own."""
+    if isinstance(given, list | tuple) and not {list, tuple}.isdisjoint(map(type, given)):
+        raise ValueError(
+            f"{operation}: {name} must be one-dimensional, got nested lists"
+        )  # perhaps endlessly
     positions = np.asarray(given)
     if positions.size and positions.dtype.kind not in "iu":
         raise TypeError(f"{operation}: {name} must hold integers, got {positions.dtype}")

@@ -117,9 +117,9 @@ def element_bytes(operation: str, value: Any, dtype: DType) -> bytes:
     """One number, as an element of `dtype`."""
     if getattr(value, "requires_grad", None) is not None and value.ndim == 0:
         value = value.item()  # PyTorch gives NumPy neither bfloat16 nor what needs a gradient
-    given = np.asarray(value)
+    given = np.empty(0) if isinstance(value, list | tuple) else np.asarray(value)  # it may contain itself
     if given.ndim or not (isinstance(value, int) or is_supported(given.dtype)):
-        raise TypeError(f"{operation}: the value must be one number, got {value!r}")
+        raise TypeError(f"{operation}: the value must be one number, got {value!r:.200}")
     try:
         return np.array(given.item() if dtype.kind in "iu" else value, dtype).tobytes()
     except (OverflowError, TypeError, ValueError):

@@ -3,7 +3,7 @@
 import asyncio
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from aiotensor import exiting, running, snapshots  # noqa: F401 (importing `exiting` installs it)
@@ -14,9 +14,11 @@ from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, allocate
 from aiotensor._native.core.threads import join_finished
 from aiotensor.arguments import ShapeLike, as_integer, as_shape
+from aiotensor.array_sources import copy_at_call
 from aiotensor.backends import Device, open_backend
+from aiotensor.cancellation import finish, finish_if_cancelled
 from aiotensor.conversion import Conversion
-from aiotensor.copying import add_concatenation, add_stack, list_samples
+from aiotensor.copying import concatenate, list_samples, stack
 from aiotensor.dtypes import DTypeLike, as_dtype
 from aiotensor.events import After, UserEvent, WaitEvent
 from aiotensor.interop import imports, streams
@@ -141,7 +143,10 @@ class Runtime:
     def tensor(
         self, data: Any, dtype: DTypeLike = None, *, on_device: bool = False, after: After = None
     ) -> Tensor:
-        """Queue a copy of `data`, which is borrowed: do not change it until you have awaited the tensor.
+        """Queue a copy of `data`, with the values that it has now.
+
+        An array that can be written is read before this returns, so it may be refilled at once. To leave the
+        event loop free during a large copy, pass `rt.wrap(array)`, which is read in the background.
 
         Args:
             data: A Tensor, any library's array in any layout, a buffer, a nested list or a number.
@@ -155,9 +160,7 @@ class Runtime:
         dtype = None if dtype is None else as_dtype("tensor", dtype)
         source = imports.as_source("tensor", self._engine, data, dtype)
         view = self._allocate("tensor", source.shape, source.dtype if dtype is None else dtype, on_device)
-        op = OpBuilder(self._engine, b"tensor", after)
-        op.copy(view, source)
-        op.submit(None)
+        copy_at_call(view, b"tensor", after, [data], [source], lambda op, s: op.copy(view, s[0]), None)
         return Tensor(view)
 
     def stack(
@@ -169,7 +172,7 @@ class Runtime:
         on_device: bool = False,
         after: After = None,
     ) -> Tensor:
-        """One new tensor with a row for each sample. Arrays are borrowed until the tensor is ready.
+        """One new tensor with a row for each sample. Arrays are read as in `tensor`.
 
         Args:
             samples: Tensors, arrays or lists of one shape and dtype, or whatever `convert` takes.
@@ -188,24 +191,18 @@ class Runtime:
             if pad_value is not None:
                 raise ValueError("stack: pad_value cannot be given with convert; use convert=at.Pad(value)")
             return Tensor(convert._stack(self._engine, list_samples(samples), on_device, after))
-        op = OpBuilder(self._engine, b"stack", after)
-        view = add_stack(op, self._engine, samples, pad_value, on_device)
-        op.submit(None)
-        return Tensor(view)
+        return Tensor(stack(self._engine, samples, pad_value, on_device, after))
 
     def concatenate(
         self, tensors: Iterable[Any], axis: int = 0, *, on_device: bool = False, after: After = None
     ) -> Tensor:
-        """One new tensor that joins tensors or arrays along `axis`. Arrays are borrowed until it is ready.
+        """One new tensor that joins tensors or arrays along `axis`. Arrays are read as in `tensor`.
 
         Raises:
             ValueError: There are none, or their shapes differ along another axis.
             TypeError: Their dtypes differ.
         """
-        op = OpBuilder(self._engine, b"concatenate", after)
-        view = add_concatenation(op, self._engine, tensors, axis, on_device)
-        op.submit(None)
-        return Tensor(view)
+        return Tensor(concatenate(self._engine, tensors, axis, on_device, after))
 
     def wrap(self, obj: Any) -> Tensor:
         """A tensor on the memory of an array, buffer or DLPack producer with positive strides, with no copy.
@@ -231,12 +228,13 @@ class Runtime:
         fn: Callable[..., running.Result],
         /,
         *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
         reads: Tensor | Iterable[Tensor] | None = None,
         writes: Tensor | Iterable[Tensor] = (),
         framework: FrameworkName = "numpy",
         after: After = None,
     ) -> WaitEvent[running.Result]:
-        """Queue `fn(*args)` as an operation. It runs on a thread, in call order with all that conflicts.
+        """Queue `fn(*args, **kwargs)` as an operation, on a thread and in order with all that conflicts.
 
         This is the way to run a model on tensors. Cancelling ends only the wait: `fn` finishes, and later
         operations on its tensors wait for it. An exception from `fn` fails `writes`, and nothing else.
@@ -245,8 +243,11 @@ class Runtime:
             fn: A plain function. It must not keep its arrays, which later operations may overwrite.
             args: Each Tensor among them, also inside lists, tuples and dicts, is given to `fn` as an array
                 on the tensor's memory: on the device if it is placed there and the framework can reach it.
-            reads: The tensors or views that `fn` reads. None is all of those in `args`.
-            writes: The tensors or views that `fn` writes.
+            kwargs: The same, passed by name.
+            reads: The views that `fn` reads, if it needs only part of an argument. An argument that neither
+                this nor `writes` touches is read whole.
+            writes: The tensors or views that `fn` writes. If PyTorch changes another argument in place, the
+                event and that argument's bytes fail.
             framework: Whose arrays `fn` is given: "numpy", "torch", "jax" or "cupy".
             after: A WaitEvent, or several, that must end first.
 
@@ -258,7 +259,7 @@ class Runtime:
             logits = await rt.run(model, ids, cache, reads=[ids, block], writes=[block], framework="torch")
         """
         return running.run(
-            self._engine, fn, args, reads=reads, writes=writes, framework=framework, after=after
+            self._engine, fn, args, kwargs, reads=reads, writes=writes, framework=framework, after=after
         )
 
     # Events
@@ -288,7 +289,7 @@ class Runtime:
         """A `with` or `async with` block whose work is written to `path`, as a timeline for Perfetto.
 
         The file is written when the block is left, however that happens and without waiting for pending
-        work; cancelling that wait lets the writing go on. Records after `max_records` are only counted.
+        work. Records after `max_records` are only counted.
         """
         return Trace(self._engine, path, max_records)
 
@@ -298,9 +299,9 @@ class Runtime:
         """Close the runtime, and wait for queued work to end.
 
         New calls raise ClosedError. Unset events, open leases and operations that wait for memory fail.
-        Exported arrays stay valid. If this wait is cancelled, closing goes on.
+        Exported arrays stay valid. If this wait times out, closing goes on. `async with` always waits.
         """
-        await self._engine.close()
+        await finish_if_cancelled(self._engine.close())
         dismiss_idle_threads()
         join_finished()
 
@@ -314,7 +315,8 @@ class Runtime:
         return self.__enter__()
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        await finish(self._engine.close())
+        self.close()
 
     def __enter__(self) -> Self:
         self._engine.check_open(b"Runtime")

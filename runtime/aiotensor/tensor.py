@@ -14,7 +14,8 @@ from aiotensor._native.bindings.host_kernels import Comparison
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, allocate
 from aiotensor.arguments import Shape, ShapeLike, as_axis, as_integer, as_shape, reshaped
-from aiotensor.copying import add_rows
+from aiotensor.array_sources import Source, copy_at_call
+from aiotensor.copying import copy_rows
 from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
 from aiotensor.errors import DeviceError
 from aiotensor.events import After, WaitEvent
@@ -218,8 +219,8 @@ class Tensor:
         """Copy values into this tensor, converting them as `ndarray.astype` does.
 
         Args:
-            source: A tensor or any array, of this shape. It may overlap this tensor. An array is borrowed
-                until the work has ended, even if the wait is cancelled: do not change it.
+            source: A tensor or any array, of this shape. It may overlap this tensor. An array that can be
+                written is read before this returns; `rt.wrap(array)` is read in the background.
             index: The positions along `axis` to write. Of several copies to one position, the last wins.
             source_index: The positions along `axis` to read, one for each that is written.
             axis: The axis that the indices pick along. The other axes of the two shapes must match.
@@ -235,22 +236,28 @@ class Tensor:
         view = self._view
         if axis != 0:
             axis = as_axis("copy_from", axis, len(view.shape))
-        if type(source) is not Tensor:
-            source = imports.as_source("copy_from", view.engine, source, view.dtype)
-        else:
-            source = source._view
-            if index is None and source_index is None and (event := copy_plainly(view, source, after, self)):
-                return event
-        op = OpBuilder(view.engine, b"copy_from", after)
-        if index is not None or source_index is not None:
-            add_rows(op, view, source, index, source_index, axis)
-        elif source.shape == view.shape:
-            op.copy(view, source)
-        else:
+        is_indexed = index is not None or source_index is not None
+        if (
+            type(source) is Tensor
+            and not is_indexed
+            and (event := copy_plainly(view, source._view, after, self))
+        ):
+            return event
+        memory = imports.as_source("copy_from", view.engine, source, view.dtype)
+        if is_indexed:
+            return copy_rows(view, source, memory, index, source_index, axis, after, self)
+        return self._copy_whole(source, memory, after)
+
+    def _copy_whole(self, data: Any, source: Source, after: After) -> WaitEvent[Self]:
+        # Apart from `copy_from`, whose every call a closure would slow down.
+        view = self._view
+        if source.shape != view.shape:
             raise ValueError(
                 f"copy_from: the source has shape {source.shape}, but the tensor has {view.shape}"
             )
-        return op.submit(self)
+        return copy_at_call(
+            view, b"copy_from", after, [data], [source], lambda op, s: op.copy(view, s[0]), self
+        )
 
     def clear(self, *, after: After = None) -> WaitEvent[Self]:
         """Set every byte to zero."""
@@ -348,7 +355,7 @@ class Tensor:
     def transpose(self, *axes: Any) -> "Tensor":
         """An alias with its axes in the given order, as NumPy takes it. With no axes, they are reversed."""
         self._view.check_usable(b"transpose")
-        if len(axes) == 1 and (axes[0] is None or np.ndim(axes[0])):
+        if len(axes) == 1 and (axes[0] is None or isinstance(axes[0], list | tuple) or np.ndim(axes[0])):
             return Tensor(transposed(self._view, axes[0]))
         return Tensor(transposed(self._view, axes or None))
 
@@ -373,7 +380,7 @@ class Tensor:
     def __setitem__(self, key: Any, value: Any) -> None:
         """Queue a `fill` if `value` is a number, and otherwise a `copy_from`. `await t` waits for it.
 
-        The key may also hold one integer array. An array `value` is borrowed until the work has ended.
+        The key may also hold one integer array.
         """
         self._view.check_usable(b"index")
         view, index, axis = select(self._view, key, takes_array=True)

@@ -7,13 +7,14 @@ for a second copy, waits for no pending write, and cannot spread one slot's fail
 import bisect
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Self, SupportsIndex
 
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, allocate
-from aiotensor.arguments import Shape, ShapeLike, as_integer, as_position, as_shape
-from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
+from aiotensor.arguments import MOST_DIMENSIONS, Shape, ShapeLike, as_integer, as_position, as_shape
+from aiotensor.array_sources import Source, copy_at_call
+from aiotensor.dtypes import DType, DTypeLike, as_dtype
 from aiotensor.errors import ClosedError, OutOfMemoryError
 from aiotensor.events import After, WaitEvent
 from aiotensor.interop.imports import as_source
@@ -31,9 +32,9 @@ _PYTHON_NUMBERS: dict[str, set[type]] = {
 }
 
 
-def _is_made_of(value: Any, types: set[type]) -> bool:
-    if isinstance(value, list | tuple):
-        return all(_is_made_of(item, types) for item in value)
+def _is_made_of(value: Any, types: set[type], depth: int = 0) -> bool:
+    if isinstance(value, list | tuple) and depth < MOST_DIMENSIONS:
+        return all(_is_made_of(item, types, depth + 1) for item in value)
     return type(value) in types
 
 
@@ -113,8 +114,7 @@ class TensorArray:
     def write(self, index: SupportsIndex, value: Any, *, after: After = None) -> WaitEvent[Self]:
         """Copy `value` into a slot. Slots that this skips past the end become zeros.
 
-        A tensor may be reused at once. An array is borrowed until the work has ended, even if the wait is
-        cancelled. If the write fails, that slot alone stays failed until it is written again.
+        `value` may be reused at once. If the write fails, that slot alone stays failed until it is rewritten.
 
         Args:
             index: The slot. The array grows to reach it.
@@ -136,14 +136,14 @@ class TensorArray:
             self._check_usable("write")
             if slot < 0:
                 slot = as_position("write", slot, self._length)
-            return self._write("write", slot, source, after)
+            return self._write("write", slot, value, source, after)
 
     def append(self, value: Any, *, after: After = None) -> WaitEvent[Self]:
         """Copy `value` into a new slot at the end. See `write`."""
         source = self._as_element("append", value)
         with self._lock:
             self._check_usable("append")
-            return self._write("append", self._length, source, after)
+            return self._write("append", self._length, value, source, after)
 
     def read(self, index: SupportsIndex, *, after: After = None) -> Tensor:
         """A new tensor with a slot's value at this point, which later writes do not change."""
@@ -200,7 +200,7 @@ class TensorArray:
             self._engine.check_open(operation.encode())
             raise ClosedError(f"{operation}: this TensorArray was freed; clear() is what keeps one usable")
 
-    def _as_element(self, operation: str, value: Any) -> Array | View:
+    def _as_element(self, operation: str, value: Any) -> Source:
         # Python's numbers have a kind but no width, so they take the array's, as they do in NumPy.
         if _is_made_of(value, _PYTHON_NUMBERS.get(self._dtype.kind, _PYTHON_NUMBERS["f"])):
             source = as_source(operation, self._engine, value, self._dtype)
@@ -216,17 +216,20 @@ class TensorArray:
             )
         return source
 
-    def _write(self, operation: str, slot: int, source: Array | View, after: After) -> WaitEvent[Self]:
+    def _write(self, operation: str, slot: int, data: Any, source: Source, after: After) -> WaitEvent[Self]:
         if self._max_size is not None and slot >= self._max_size:
             raise IndexError(f"{operation}: index {slot} is out of range for max_size {self._max_size}")
-        op = OpBuilder(self._engine, operation.encode(), after)
         allocated = self._ends[-1]
         if slot < allocated:
             segment, row = self._locate(slot)
         else:
             segment, row = self._new_slots(operation, self._growth(operation, slot + 1)), slot - allocated
-        op.copy(segment, source, row * self._slot_size)
-        written = op.submit(self)  # the last step that can raise, so the array is changed only after it
+
+        def describe(op: OpBuilder, sources: Sequence[Source]) -> None:
+            op.copy(segment, sources[0], row * self._slot_size)
+
+        # The last step that can raise, so the array is changed only after it.
+        written = copy_at_call(segment, operation.encode(), after, [data], [source], describe, self)
 
         if slot >= allocated:
             self._segments.append(segment)

@@ -1,6 +1,5 @@
 """A block whose work is written to a file as a timeline."""
 
-import asyncio
 import os
 from pathlib import Path
 from types import TracebackType
@@ -8,8 +7,12 @@ from types import TracebackType
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.trace.recorder import Recording
 from aiotensor.arguments import as_integer
+from aiotensor.cancellation import finish
+from aiotensor.threads import ThreadPool
 
 _MOST_RECORDS = 2**32 - 1
+
+_writers = ThreadPool(4, "trace", idle_seconds=0)
 
 
 class Trace:
@@ -51,5 +54,4 @@ class Trace:
         if kind is GeneratorExit:  # a coroutine that is being closed may not wait
             self.__exit__()
         elif self._recording.stop():
-            loop = asyncio.get_running_loop()
-            await asyncio.shield(loop.run_in_executor(None, self._write, self._recording))
+            await finish(_writers.submit(self._write, self._recording))

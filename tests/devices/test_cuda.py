@@ -155,13 +155,22 @@ async def test_calls_return_and_directions_overlap_while_the_device_is_busy(rt, 
 async def test_staging_and_chunks_run_ahead_of_the_bus(make_runtime, stand_in):
     rt = make_runtime(workers=2)
     stand_in.pause(1)
-    tensor = rt.tensor(np.ones(16 * MIB, np.uint8), on_device=True)
+    tensor = rt.tensor(bytes(16 * MIB), on_device=True)
     try:
         await until(lambda: stand_in.calls("cuMemcpyHtoDAsync") == 8)  # four pieces on each of two streams
         assert stand_in.busy_streams() == 2
     finally:
         stand_in.pause(0)
     await tensor
+
+
+async def test_an_array_may_be_refilled_while_its_upload_waits_for_the_bus(rt, stand_in):
+    source = np.ones(4 * MIB, np.uint8)
+    stand_in.pause(1)
+    tensor = rt.tensor(source, on_device=True)
+    source[:] = 2
+    stand_in.pause(0)
+    assert (await tensor.numpy() == 1).all() and rt.stats().host.in_use == 0
 
 
 # Exchange

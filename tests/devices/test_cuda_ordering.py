@@ -142,7 +142,7 @@ async def test_more_operations_than_followers_wait_on_the_host(rt, stand_in, str
 
 async def test_ordinary_memory_is_not_read_before_the_stream_has_passed(rt, stand_in, stream):
     source, gate = np.zeros(64, np.uint8), stand_in.gate(stream)
-    tensor = rt.tensor(source, on_device=True, after=rt.record(stream))
+    tensor = rt.tensor(rt.wrap(source), on_device=True, after=rt.record(stream))
     await let_the_watcher_look(stand_in)
     source[:] = 9  # as a download on that stream would
     stand_in.open_gate(gate)

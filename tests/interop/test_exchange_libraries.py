@@ -173,7 +173,7 @@ def test_their_tensors_as_sources_and_indices(rt):
 def test_each_side_keeps_the_other_s_memory_alive(rt):
     owner = np.ones(4)
     alive, gate = weakref.ref(owner), rt.event()
-    copied = rt.tensor(torch.from_numpy(owner), after=gate)
+    copied = rt.tensor(rt.wrap(torch.from_numpy(owner)), after=gate)
     del owner
     assert alive() is not None
     gate.set_result()

@@ -10,6 +10,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
+import aiotensor as at
+
 jax.config.update("jax_platforms", "cpu")
 
 both_sides = pytest.mark.parametrize("on_device", [False, True])
@@ -76,3 +78,33 @@ def test_jax_cannot_write_a_tensor(rt):
     with pytest.raises(ValueError, match="copy_from"):
         rt.run(pytest.fail, t, writes=t[:2], framework="jax")
     assert t.copy_from(rt.run(jnp.negative, t, framework="jax").wait(30)).wait(30).numpy().wait(30)[0] == -1
+
+
+@both_sides
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+async def test_an_argument_that_torch_changes_unasked_fails_until_it_is_overwritten(rt, on_device, mode):
+    rows, other, gate = rt.tensor(-GRID, on_device=on_device), rt.zeros(1), rt.event()
+    await rows.to_host()
+    changing = rt.run(mode()(lambda _, x: x[1:].relu_().sum()), other, rows[1], framework="torch", after=gate)
+    beside = rows[1].numpy(after=(second := rt.event()))
+    gate.set_result()
+    with pytest.raises(RuntimeError, match=r"changed tensor \d+ in place, but it is not in writes="):
+        await changing
+    second.set_result()
+    for read in beside, rows[1].numpy():
+        with pytest.raises(at.DependencyError):
+            await read
+    assert_array_equal(await rows[2:].numpy(), -GRID[2:])
+    assert await other.numpy() == 0
+    rows[1] = 5
+    assert (await rows[1].numpy() == 5).all()
+
+
+async def test_a_later_overwrite_outlasts_such_a_failure_and_a_new_shape_is_no_write(rt):
+    t, gate = rt.full(2, -1), rt.event()
+    changing = rt.run(torch.relu_, t, framework="torch", after=gate)
+    t.fill(3)
+    gate.set_result()
+    with pytest.raises(RuntimeError, match="in place"):
+        await changing
+    assert await rt.run(lambda x: x.unsqueeze_(0).tolist(), t, framework="torch") == [[3, 3]]

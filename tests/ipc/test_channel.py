@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import math
+import os
 import random
 import socket
 
@@ -203,15 +204,74 @@ class TestCapacity:
             assert (await receiver.receive("numpy") == 3).all() and (kept == 2).all()
 
 
+class TestCallOrder:
+    @pytest.mark.parametrize("kib", [1, 600])
+    async def test_a_message_has_the_values_of_the_call_even_if_it_waits_for_room(self, rt, kib):
+        array, tensor = filled(0, kib), rt.zeros(kib * KIB, "uint8", on_device=True)
+        async with connected(rt, capacity=(2 * kib + 1) * KIB) as (sender, receiver):
+            sends = []
+            for value in range(1, 4):
+                sends.append(asyncio.create_task(sender.send([array, tensor])))
+                array[:] = tensor[:] = value
+            for value in range(3):
+                assert all((part == value).all() for part in await receiver.receive("numpy"))
+            await asyncio.gather(*sends)
+
+    async def test_a_send_that_has_not_begun_holds_up_no_other(self, rt):
+        async with connected(rt, capacity="1MiB") as (sender, receiver):
+            late = sender.send(filled(1))
+            for _ in range(20):
+                sender.send(filled(9)).close()
+            await sender.send(filled(2))
+            assert (await receiver.receive("numpy") == 2).all()
+            await late
+            assert (await receiver.receive("numpy") == 1).all()
+            assert sender._arena.in_use < 1024 * KIB
+
+    async def test_send_may_be_called_on_another_thread(self, rt):
+        loop = asyncio.get_running_loop()
+        async with connected(rt) as (sender, receiver):
+
+            def send(value):
+                asyncio.run_coroutine_threadsafe(sender.send(filled(value)), loop).result()
+
+            await asyncio.gather(*(asyncio.to_thread(send, value) for value in range(8)))
+            received = [np.unique(await receiver.receive("numpy")).item() for _ in range(8)]
+            assert sorted(received) == list(range(8))
+
+    @pytest.mark.filterwarnings("ignore:.*fork")
+    async def test_a_forked_child_has_its_own_copy_of_what_was_received(self, rt):
+        async with connected(rt, capacity="1MiB") as (sender, receiver):
+            await sender.send(filled(1))
+            array, (read_end, write_end) = await receiver.receive("numpy"), os.pipe()
+            if (child := os.fork()) == 0:
+                os.close(write_end)
+                os.read(read_end, 1)
+                is_whole = (array == 1).all()
+                array[:] = 3
+                os._exit(0 if is_whole else 1)
+            try:
+                del array
+                await asyncio.sleep(0)
+                for _ in range(2):  # the child takes no capacity, and one of these takes its array's place
+                    later = None
+                    await asyncio.wait_for(sender.send(filled(2)), 10)
+                    later = await receiver.receive("numpy")
+            finally:
+                os.close(write_end)
+                os.close(read_end)
+            assert os.waitpid(child, 0)[1] == 0 and (later == 2).all()
+
+
 class TestCancelling:
     async def test_a_send_cancelled_during_its_copy_sends_nothing_and_spoils_nothing(self, rt):
         gate = rt.event()
         async with connected(rt, capacity="1MiB") as (sender, receiver):
             (await waiting(sender.send(rt.full(600 * KIB, 1, "uint8", after=gate)))).cancel()
             await sender.send(filled(2, 100))
-            large = await waiting(sender.send(filled(3)))  # the abandoned copy still has its block
+            await sender.send(filled(3))  # the abandoned copy still has its block
             gate.set_result()
-            await asyncio.wait_for(large, 10)
+            await rt.synchronize()
             for value in 2, 3:
                 assert (await receiver.receive("numpy") == value).all()
 

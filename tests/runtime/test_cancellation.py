@@ -62,10 +62,10 @@ async def test_a_cancelled_event_still_orders_work_and_can_still_be_set(rt):
 
 
 @pytest.mark.parametrize("size", [1, 1 << 20])
-async def test_a_source_is_borrowed_until_the_work_has_ended_and_no_longer(rt, size):
+async def test_a_wrapped_source_is_kept_until_the_work_has_ended_and_no_longer(rt, size):
     gate, t, source = rt.event(), rt.empty(size, "uint8"), np.full(size, 7, np.uint8)
     borrowed = weakref.ref(source)
-    await cancel(await waiting(t.copy_from(source, after=gate)))
+    await cancel(await waiting(t.copy_from(rt.wrap(source), after=gate)))
     del source
     assert borrowed() is not None
     gate.set_result(None)

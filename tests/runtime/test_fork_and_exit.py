@@ -134,3 +134,84 @@ def test_a_daemon_thread_may_be_at_work_when_the_process_exits(device):
         busy.wait()
     """
     assert outcome(start(device, program))[0] == 0
+
+
+def test_exit_finishes_work_that_waits_for_memory_beside_work_that_cannot_end(tmp_path):
+    program = f"""
+        import time
+        rt = at.Runtime("cpu", host_limit=4096)
+        never = rt.run(print, after=(gate := rt.event()))
+        rt.run(lambda _: time.sleep(0.1), rt.zeros(4096, "uint8"))
+        out = rt.wrap(np.memmap({str(tmp_path / "out")!r}, np.uint8, "w+", shape=4096))
+        out.copy_from(rt.full(4096, 7, "uint8"))
+    """
+    assert outcome(start("cpu", program)) == (0, "", "")
+    assert (tmp_path / "out").read_bytes() == b"\7" * 4096
+
+
+def test_exit_finishes_the_work_of_a_runtime_that_was_dropped():
+    program = """
+        import time
+        at.Runtime("cpu").run(lambda: (time.sleep(0.1), print("done")))
+    """
+    assert outcome(start("cpu", program)) == (0, "done\n", "")
+
+
+@pytest.mark.parametrize(
+    "method", ["fork", *(pytest.param(m, marks=pytest.mark.slow) for m in ("spawn", "forkserver"))]
+)
+def test_a_child_of_multiprocessing_finishes_its_work_and_reports_a_loss(tmp_path, method):
+    (tmp_path / "main.py").write_text(
+        textwrap.dedent("""
+            import multiprocessing, sys, threading, time
+            import aiotensor as at
+            from aiotensor import exiting
+
+            def child(status):
+                rt = at.Runtime("cpu")
+                exiting.after_work(exiting.fail)
+                threading.Timer(0.05, rt.run, [lambda: (time.sleep(0.05), print("done"))]).start()
+                sys.exit(status)
+
+            if __name__ == "__main__":
+                for status in 0, 3:
+                    process = multiprocessing.get_context(sys.argv[1]).Process(target=child, args=[status])
+                    process.start()
+                    process.join()
+                    print(process.exitcode, flush=True)
+        """)
+    )
+    done = subprocess.run(
+        [sys.executable, tmp_path / "main.py", method], capture_output=True, text=True, timeout=60
+    )
+    assert (done.returncode, done.stdout) == (0, "done\n1\ndone\n3\n"), done.stderr
+
+
+def test_a_failure_at_exit_sets_the_status_after_pythons_own_clean_up():
+    before = "import atexit; atexit.register(print, 'last')\n"
+    program = "from aiotensor import exiting; exiting.after_work(exiting.fail)"
+    assert outcome(start("cpu", program, before)) == (1, "last\n", "")
+
+
+def test_a_stuck_call_on_a_pool_does_not_hold_up_the_exit():
+    program = """
+        import threading
+        from aiotensor import threads
+        threads.GRACE = 0.01
+        threads.ThreadPool(1, "test").submit(threading.Event().wait)
+    """
+    assert outcome(start("cpu", program)) == (0, "", "")
+
+
+def test_ctrl_c_abandons_a_function_that_holds_up_the_exit():
+    program = """
+        import signal, threading
+        from aiotensor import exiting
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        exiting._PATIENCE = 0
+        (rt := at.Runtime("cpu")).run(threading.Event().wait)
+    """
+    process = start("cpu", program)
+    assert "Exit is waiting for queued work, which Ctrl-C abandons" in process.stderr.readline()
+    process.send_signal(signal.SIGINT)
+    assert outcome(process)[0] == 1

@@ -1,9 +1,14 @@
 """A clean-up that awaits is finished, however often its task is cancelled."""
 
 import asyncio
+import json
+import threading
+from contextlib import aclosing
 
+import anyio
 import pytest
 
+import aiotensor as at
 from aiotensor.cancellation import finish
 
 
@@ -45,3 +50,39 @@ def test_the_end_of_asyncio_run_does_not_cut_a_clean_up_short():
         return task
 
     assert asyncio.run(main()).cancelled() and len(steps) == 10
+
+
+def hold(began, ended):
+    """A function for a thread, which returns once the running loop has gone round many more times."""
+    loop = asyncio.get_running_loop()
+
+    def work(item=None):
+        loop.call_soon_threadsafe(began.set)
+        for _ in range(30):
+            loop.call_soon_threadsafe((turn := threading.Event()).set)
+            turn.wait(10)
+        ended.append(item)
+
+    return work
+
+
+@pytest.mark.parametrize("closing", [lambda rt: rt, aclosing], ids=["async with", "aclose"])
+async def test_a_runtime_has_closed_when_a_cancelled_scope_is_left(device, closing):
+    began, ended = asyncio.Event(), []
+    with anyio.CancelScope() as scope:
+        async with closing(at.Runtime(device)) as rt:
+            rt.run(hold(began, ended))
+            await began.wait()
+            scope.cancel()
+            await asyncio.Event().wait()
+    assert ended and scope.cancelled_caught
+
+
+async def test_a_trace_is_written_when_a_cancelled_scope_is_left(rt, tmp_path):
+    with anyio.CancelScope() as scope:
+        async with rt.trace(tmp_path / "trace.json"):
+            for _ in range(1000):
+                rt.zeros(1)
+            scope.cancel()
+            await asyncio.Event().wait()
+    assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) > 1000

@@ -215,3 +215,29 @@ began.wait()
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (0, "7\nfinished\nqueued [0.]\n", "")
+
+
+def test_kwargs_are_passed_by_name_with_their_tensors_as_arrays(rt):
+    t = rt.full(2, 1)
+    rt.run(add, kwargs={"amount": rt.full(2, 5), "array": t}, writes=t)
+    assert t.numpy().wait().tolist() == [6, 6]
+    with pytest.raises(TypeError, match="run: kwargs must be a dict whose keys are names"):
+        rt.run(add, kwargs=[t])
+
+
+@both_sides
+def test_an_argument_that_reads_and_writes_leave_out_is_read_whole(rt, on_device):
+    gate, rows = rt.event(), rt.zeros((3, 2), on_device=on_device).wait()
+    rows[1].fill(7, after=gate)
+    untouched = rt.run(np.sum, rows[1], reads=[rows[0]], writes=[rows[2]])
+    assert rt.run(lambda array: array[0].sum(), rows, reads=[rows[0]]).wait(10) == 0
+    assert not untouched.done()
+    gate.set_result()
+    assert untouched.wait() == 14
+
+
+def test_each_of_many_views_is_writable_only_if_writes_touches_it(rt):
+    rows = list(rt.zeros((300, 4)))
+    written = [row[1:3] for row in rows[::3]]
+    flags = rt.run(lambda arrays: [array.flags.writeable for array in arrays], rows, writes=written[::-1])
+    assert flags.wait() == [True, False, False] * 100

@@ -96,10 +96,10 @@ def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, co
 
 
 def plain_capsule(view: View, export: Export, on_device: bool) -> object:
-    """`as_capsule`, versioned and with no copy. A loader makes one for each field of each batch."""
+    """A capsule for PyTorch, which ignores a versioned one's flags, and before 2.9 refuses it."""
     strides = None if view.is_contiguous else view.strides
     device = view.engine.dlpack_device if on_device else CPU
-    return to_capsule(export, view.shape, strides, DLPACK_ELEMENTS[view.dtype], device, True, False)
+    return to_capsule(export, view.shape, strides, DLPACK_ELEMENTS[view.dtype], device, False, False)
 
 
 def downloaded_capsule(view: View, max_version: Any) -> object:

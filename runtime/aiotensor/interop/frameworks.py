@@ -8,7 +8,6 @@ import copy
 import functools
 import importlib
 import sys
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -20,10 +19,12 @@ from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.view import View
 from aiotensor.interop import exports
 from aiotensor.interop.streams import CPU, CUDA, LEGACY_STREAM, PER_THREAD_STREAM
+from aiotensor.threads import ThreadPool
 
 FrameworkName: TypeAlias = Literal["numpy", "torch", "jax", "cupy"]
 
 _XLA_ALIGNMENT = 256
+_jax_copies = ThreadPool(8, "jax", idle_seconds=0)
 
 
 class Framework(ABC):
@@ -86,6 +87,10 @@ class Framework(ABC):
     def run(self, engine: Engine, function: Callable[[Any], Any], argument: Any) -> Any:
         """Call a function, and wait for the work that it has queued with the library, even if it raises."""
         return function(argument)
+
+    def watch(self, arrays: list[Any], exports: list[Export]) -> Callable[[], list[int]]:
+        """A function that gives the positions of the read-only ones that have been written since."""
+        return list
 
     def take_back(self, array: Any, export: Export) -> None:
         """Stop later writes through an array that was lent, as far as the library allows."""
@@ -155,6 +160,15 @@ class _Torch(Framework):
             if cuda.is_initialized():  # even a host tensor may be the source of a copy that is still queued
                 cuda.current_stream().synchronize()
 
+    def watch(self, arrays: list[Any], exports: list[Export]) -> Callable[[], list[int]]:
+        from aiotensor.interop.torch_internals import version_of
+
+        def is_written(array: Any, shape: Any) -> bool:
+            return version_of(array) > (array.shape != shape)  # `unsqueeze_` counts too, but writes nothing
+
+        shapes = {place: arrays[place].shape for place, export in enumerate(exports) if export.read_only}
+        return lambda: [place for place, shape in shapes.items() if is_written(arrays[place], shape)]
+
 
 class _Jax(Framework):
     def _has_cuda(self) -> bool:
@@ -191,7 +205,7 @@ class _Jax(Framework):
             with contextlib.suppress(RuntimeError):  # the copy's owner is told
                 witness.block_until_ready()
 
-        threading.Thread(target=keep, args=(borrowed,), name="aiotensor jax").start()
+        _jax_copies.submit(keep, borrowed)
         return own
 
     def writes_in_place(self, view: View, on_device: bool) -> bool:

@@ -9,6 +9,7 @@ from aiotensor._native.bindings.array_owner import has_foreign_owner, is_torch_t
 from aiotensor._native.bindings.dlpack import ImportedTensor
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.view import View, wrap_address, wrap_array
+from aiotensor.arguments import MOST_DIMENSIONS
 from aiotensor.dtypes import Array, DType, as_dtype, element_bytes, from_dlpack_element
 from aiotensor.interop.python_values import read_list
 from aiotensor.interop.streams import CUDA, LEGACY_STREAM
@@ -131,13 +132,15 @@ def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = N
     return array
 
 
-def _as_arrays(operation: str, engine: Engine, data: Any) -> Any:
+def _as_arrays(operation: str, engine: Engine, data: Any, depth: int = 0) -> Any:
     # NumPy would drop a mask, and refuse another library's tensor that is bfloat16 or needs a gradient.
     if isinstance(data, list | tuple):
+        if depth == MOST_DIMENSIONS:
+            raise ValueError(f"{operation}: the list is over {depth} levels deep; does it contain itself?")
         kinds = set(map(type, data))
         if kinds <= _PLAIN_ITEMS and not (np.ndarray in kinds and any(map(has_foreign_owner, data))):
             return data
-        return [_as_arrays(operation, engine, item) for item in data]
+        return [_as_arrays(operation, engine, item, depth + 1) for item in data]
     if type(data) is np.ndarray:
         check_array(operation, data)
         return data

@@ -4,11 +4,12 @@ import asyncio
 import logging
 import os
 import socket
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
 from time import monotonic
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from aiotensor._native.bindings.view import wrap_array
 from aiotensor._native.ipc.mapping import release_dropped
@@ -16,7 +17,7 @@ from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError, FormatError
 from aiotensor.events import WaitEvent
 from aiotensor.interop.frameworks import FrameworkName, as_framework
-from aiotensor.ipc import messages
+from aiotensor.ipc import forks, messages
 from aiotensor.ipc.link import Link, check_socket
 from aiotensor.ipc.shared_memory import Arena, PeerArena, create_memory, footprint
 from aiotensor.runtime import Runtime
@@ -28,6 +29,28 @@ _FIRST_REMINDER, _LONGEST_REMINDER = 0.001, 0.1
 _WARNING_SECONDS = 5.0  # that a sender waits for memory which a waiting receiver holds
 
 logger = logging.getLogger("aiotensor")
+
+
+# The offset and the footprint of each block that will never be posted, and the copies into it.
+_Abandoned: TypeAlias = list[tuple[int, int, list[WaitEvent[None]]]]
+
+
+class _Unsent:
+    """A message's block, from the call of `send` until it is posted. It takes no capacity until then."""
+
+    def __init__(self, offset: int, block: Array, abandoned: _Abandoned) -> None:
+        self.offset = offset
+        self.block = block
+        self.footprint = footprint(block.nbytes)
+        self.copies: list[WaitEvent[None]] = []
+        self._abandoned = abandoned
+
+    def abandon(self) -> None:
+        if self.offset:
+            self._abandoned.append((self.offset, self.footprint, self.copies))
+            self.offset = 0
+
+    __del__ = abandon  # its coroutine may be dropped or cancelled before it has begun
 
 
 class Channel:
@@ -42,8 +65,8 @@ class Channel:
     Args:
         rt: The runtime that makes the copies and owns the received tensors.
         sock: A connected Unix stream socket, with a Channel at its other end. The channel closes it.
-        capacity: The most memory that this side's messages may take, in bytes or as text. A message takes
-            its share until the peer has received it and dropped all of its arrays.
+        capacity: The most memory that this side's sent messages may take, in bytes or as text. A message
+            takes its share until the peer has received it and dropped all of its arrays.
 
     Example:
         ours, theirs = socket.socketpair()  # give `theirs` to the other process, then close it here
@@ -72,16 +95,22 @@ class Channel:
         self._ended = False  # by either side: the socket and the memory have been let go
         self._fault = ""  # what went wrong, unless the peer simply left
 
+        # `send` may be called on any thread, as in `run_coroutine_threadsafe(channel.send(tree), loop)`.
+        self._arena_lock = threading.RLock()
+        self._unsent_bytes = 0
+        self._abandoned: _Abandoned = []
+
         memory = create_memory()
         self._arena = Arena(memory, keep=self._capacity)
         self._link = Link(sock, memory)
         _channels.add(self)
 
     def send(self, tree: Any) -> Coroutine[Any, Any, None]:
-        """Await this to copy `tree` into shared memory and pass it on. It waits while `capacity` is taken.
+        """Copy `tree`, as it is at this call, into shared memory. Await the result to pass it on.
 
-        Leave the arrays as they are until it returns. They may be Tensors, on either side of any device, or
-        another library's arrays. If it raises or is cancelled, the peer gets nothing of this message.
+        That waits while `capacity` is taken. If it raises or is cancelled, the peer gets nothing of this
+        message. The arrays may be Tensors, on either side of any device, or another library's, which are
+        read before the call returns, as in `rt.tensor`.
 
         Raises:
             TypeError: `tree` holds something else. This is raised at the call.
@@ -95,18 +124,43 @@ class Channel:
                 f"send: the message takes {footprint(message.nbytes)} bytes, so it can never fit in the "
                 f"channel's capacity of {self._capacity}; raise capacity=, or send it in parts"
             )
-        return self._send(message)
-
-    async def _send(self, message: messages.Outgoing) -> None:
-        self._attach("send")
-        async with self._sending:
-            if not self._has_room(message):
-                await self._wait_for_room(message)
-            offset = self._allocate(message.nbytes)
-            copies: list[WaitEvent[None]] = []
+        unsent = self._allocate(message.nbytes)
+        if isinstance(unsent, _Unsent):
             try:
-                message.write(self._arena.array(offset), copies)
-                for copy in copies:
+                message.write(unsent.block, unsent.copies)
+            except BaseException:
+                unsent.abandon()
+                raise
+            finally:
+                del unsent.block
+        return self._send(unsent)
+
+    def _allocate(self, nbytes: int) -> _Unsent | ValueError | None:
+        """A new block. Or the damage that was found, or None if the channel has ended."""
+        if self._ended:  # perhaps by a fork, which may have left the lock held
+            return None
+        with self._arena_lock:
+            if self._ended:
+                return None
+            try:
+                self._free_abandoned()
+                offset = self._arena.allocate(nbytes)
+            except ValueError as damage:
+                return damage
+            self._unsent_bytes += footprint(nbytes)
+            return _Unsent(offset, self._arena.array(offset), self._abandoned)
+
+    async def _send(self, message: _Unsent | ValueError | None) -> None:
+        if not isinstance(message, _Unsent):
+            self._attach("send")
+            self._check_connected()
+            raise self._broken(message)
+        try:
+            self._attach("send")
+            async with self._sending:
+                if not self._has_room(message):
+                    await self._wait_for_room(message)
+                for copy in message.copies:
                     if not copy.done():
                         copy.add_done_callback(self._notify)
                     while not copy.done():
@@ -116,46 +170,52 @@ class Channel:
                 if self._link.may_have_ended() and self._hear():  # the end may be behind a ring
                     self._hear()
                 self._check_connected()
-            except BaseException:
-                self._abandon(offset, copies)
-                raise
-            self._arena.post(offset)
-            self._link.ring()
+                with self._arena_lock:
+                    self._arena.post(message.offset)
+                    self._unsent_bytes -= message.footprint
+                    message.offset = 0
+                self._link.ring()
+        except BaseException:
+            for copy in message.copies:
+                if not copy.done():
+                    copy.add_done_callback(self._free_abandoned)
+            message.abandon()
+            self._free_abandoned()
+            raise
 
-    def _abandon(self, offset: int, copies: list[WaitEvent[None]]) -> None:
-        """Free an unsent block, once nothing is writing to it."""
-        for copy in copies:
-            if not copy.done():
-                copy.add_done_callback(lambda _: self._abandon(offset, copies))
-                return
-        copies.clear()  # a failed copy's traceback leads back to this list
-        if self._ended:
-            release_dropped()  # the copies' hold on the memory
-        else:
-            self._arena.free(offset)
-            self._notify()
+    def _free_abandoned(self, _: object = None) -> None:
+        """Free the unsent blocks that nothing is writing to any more."""
+        for entry in self._abandoned.copy():
+            offset, nbytes, copies = entry
+            if not all(copy.done() for copy in copies):
+                continue
+            copies.clear()  # a failed copy's traceback leads back to this list
+            if self._ended:
+                release_dropped()  # the copies' hold on the memory
+                continue
+            with self._arena_lock:
+                if entry in self._abandoned:  # another thread may have come first
+                    self._abandoned.remove(entry)
+                    self._arena.free(offset)
+                    self._unsent_bytes -= nbytes
 
     def _in_use(self) -> int:
+        """The bytes of the messages that were posted, and have not come back."""
         self._check_connected()
         try:
-            return self._arena.in_use
+            with self._arena_lock:
+                return self._arena.in_use - self._unsent_bytes
         except ValueError as error:
             raise self._broken(error) from None
 
-    def _allocate(self, nbytes: int) -> int:
-        try:
-            return self._arena.allocate(nbytes)
-        except ValueError as error:
-            raise self._broken(error) from None
-
-    def _broken(self, damage: ValueError) -> ConnectionError:
+    def _broken(self, damage: ValueError | None) -> ConnectionError:
         self._end(damage)
         return ConnectionAbortedError(f"send: {self._fault}")
 
-    def _has_room(self, message: messages.Outgoing) -> bool:
-        return self._in_use() + footprint(message.nbytes) <= self._capacity
+    def _has_room(self, message: _Unsent) -> bool:
+        return self._in_use() + message.footprint <= self._capacity
 
-    async def _wait_for_room(self, message: messages.Outgoing) -> None:
+    async def _wait_for_room(self, message: _Unsent) -> None:
         self._stalled_since, in_use = monotonic(), self._in_use()
         self._remind()  # before the next look, so that a block which comes back after it rings
         try:
@@ -215,7 +275,7 @@ class Channel:
         except FormatError as error:
             damage = str(error)
         else:
-            self._inbox.popleft()
+            forks.copy_for_children(self._inbox.popleft())
             return tree
         self._inbox.popleft()
         raise FormatError(damage)  # a new one, since the first one's frames hold the message's memory
@@ -318,7 +378,8 @@ class Channel:
         if self._loop is not None and not self._loop.is_closed():
             self._notify()
         self._link.hang_up()
-        self._close_memory()
+        with self._arena_lock:
+            self._close_memory()
         release_dropped()  # or the last copy would keep the memory until the runtime's next call
 
     def _close_memory(self) -> None:

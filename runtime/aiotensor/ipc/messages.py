@@ -21,11 +21,11 @@ from aiotensor._native.bindings.host_kernels import is_memmap
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View
 from aiotensor.arguments import Shape, as_shape
+from aiotensor.array_sources import Source, can_change
 from aiotensor.dtypes import Array, DType, as_dtype
 from aiotensor.errors import FormatError, add_note
 from aiotensor.events import WaitEvent
 from aiotensor.interop import imports
-from aiotensor.interop.torch_storage import check_array
 from aiotensor.ipc.shared_memory import aligned
 
 MOST_DESCRIPTION = 16 << 20  # it is parsed on the loop, into objects many times its size
@@ -46,7 +46,7 @@ class Outgoing:
 
     def __init__(self, engine: Engine, tree: Any) -> None:
         self._engine = engine
-        self._sources: list[tuple[Array | View, DType]] = []
+        self._sources: list[tuple[Source, DType, bool]] = []  # and whether its owner can change it
         structure, leaves = trees.flatten("send", tree)
         self.nbytes = 0
         entries: list[object] = []
@@ -72,28 +72,32 @@ class Outgoing:
             add_note(error, f"while sending {trees.spell_path(leaf.path)}")
             raise
         dtype = as_dtype("send", source.dtype)
-        self._sources.append((source, dtype))
+        self._sources.append((source, dtype, can_change(leaf.array, source)))
         self.nbytes += aligned(source.nbytes)
         return _name_of(dtype), source.shape
 
     def write(self, block: Array, copies: list[WaitEvent[None]]) -> None:
-        """Queue the copies into `block`. Each is added to `copies`, even if a later one is refused."""
+        """Queue the copies into `block`, and wait for those from arrays that their owners can change.
+
+        Each is added to `copies`, even if a later one is refused.
+        """
         block.data[: len(self._head)] = self._head
         offset = aligned(len(self._head))
-        ops: dict[Engine, OpBuilder] = {}
-        for source, dtype in self._sources:
+        ops: dict[tuple[Engine, bool], OpBuilder] = {}
+        for source, dtype, may_change in self._sources:
             target = np.ndarray(source.shape, dtype, block, offset)
             offset += aligned(source.nbytes)
             if self.nbytes <= _MOST_ON_LOOP and type(source) is np.ndarray and not is_memmap(source):
-                check_array("send", source)
                 target[...] = source
                 continue
             engine = source.engine if isinstance(source, View) else self._engine
-            if engine not in ops:
-                ops[engine] = OpBuilder(engine, b"send")
-            ops[engine].copy(target, source)
-        for op in ops.values():
+            if (engine, may_change) not in ops:
+                ops[engine, may_change] = OpBuilder(engine, b"send")
+            ops[engine, may_change].copy(target, source)
+        for (_, may_change), op in ops.items():
             copies.append(op.submit(None))
+            if may_change:
+                copies[-1].wait()
 
 
 def read(block: Array, convert: Callable[[Array], Any]) -> Any:
