@@ -24,7 +24,7 @@ async def compute(batch: at.Tensor) -> float:
         return float(np.from_dlpack(handle).sum(dtype=np.float64))
 
 
-async def in_turn(arrays: list[np.ndarray], slots: list[at.Tensor]) -> list[float]:
+async def in_turn(arrays: list[at.Tensor], slots: list[at.Tensor]) -> list[float]:
     sums = []
     for array in arrays:
         await slots[0].copy_from(array)
@@ -32,7 +32,7 @@ async def in_turn(arrays: list[np.ndarray], slots: list[at.Tensor]) -> list[floa
     return sums
 
 
-async def overlapped(arrays: list[np.ndarray], slots: list[at.Tensor]) -> list[float]:
+async def overlapped(arrays: list[at.Tensor], slots: list[at.Tensor]) -> list[float]:
     sums = []
     upload = slots[0].copy_from(arrays[0])
     for step in range(len(arrays)):
@@ -47,9 +47,10 @@ async def record(folder: Path, mebibytes: int) -> dict[str, Path]:
     traces = {"In turn": folder / "in_turn.json", "Overlapped": folder / "overlapped.json"}
     async with at.Runtime("emulated", workers=1) as rt:
         slots = [await rt.zeros(arrays[0].shape, on_device=True) for _ in range(2)]
+        wrapped = [rt.wrap(array) for array in arrays]  # so that a copy reads them in the background
         for loop, path in zip((in_turn, overlapped), traces.values(), strict=True):
             async with rt.trace(path):
-                sums = await loop(arrays, slots)
+                sums = await loop(wrapped, slots)
             assert sums == [step * array.size for step, array in enumerate(arrays)]
     return traces
 

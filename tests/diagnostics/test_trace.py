@@ -260,9 +260,9 @@ async def test_the_loop_runs_while_the_file_is_written_and_cancelling_does_not_c
     task = asyncio.create_task(traced())
     await asyncio.to_thread(left_block.wait)
     assert task.cancel()
+    document = await asyncio.to_thread(read_to_the_end)
     with pytest.raises(asyncio.CancelledError):
         await task
-    document = await asyncio.to_thread(read_to_the_end)
     assert sum(event.get("cat") == "operation" for event in document["traceEvents"]) == 2000
 
 

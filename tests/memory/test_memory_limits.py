@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import aiotensor as at
+from aiotensor._native.bindings.op_builder import OpBuilder
 
 UNIT = 4096
 both_sides = pytest.mark.parametrize("on_device", [False, True])
@@ -195,7 +196,10 @@ def test_stats_are_frozen(rt):
 def borrowing_the_only_export(rt, borrower, lend):
     """Half of `rt`'s memory is kept only by a held operation of `borrower`. Returns its gate and target."""
     gate, target = borrower.event(), units(borrower, 2).wait()
-    target.copy_from(lend(np.asarray(units(rt, 2).wait())), after=gate)
+    lent = lend(np.asarray(units(rt, 2).wait()))
+    op = OpBuilder(borrower._engine, b"copy_from", gate)  # as a loader's gather does, it borrows an array
+    op.copy(target._view, getattr(lent, "_view", lent))
+    op.submit(None)
     return gate, target
 
 
@@ -267,7 +271,7 @@ def test_the_finaliser_of_a_borrowed_object_may_wait_for_a_request_that_passes(l
     rt = limited(4 * UNIT)
     gate, holder, passed = rt.event(), units(rt, 2).wait(), []
     export = np.asarray(holder)
-    holder.copy_from(np.frombuffer(Finalised(2 * UNIT), np.uint8), after=gate)
+    holder.copy_from(rt.wrap(np.frombuffer(Finalised(2 * UNIT), np.uint8)), after=gate)
     _stuck, small = units(rt, 3), units(rt, 1)
     gate.set_result(None)
     poll(lambda: rt.stats() and passed)

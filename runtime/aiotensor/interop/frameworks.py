@@ -164,7 +164,7 @@ class _Torch(Framework):
         from aiotensor.interop.torch_internals import version_of
 
         def is_written(array: Any, shape: Any) -> bool:
-            return version_of(array) > (array.shape != shape)  # `unsqueeze_` counts too, but writes nothing
+            return version_of(array) > int(array.shape != shape)  # `unsqueeze_` counts, but writes nothing
 
         shapes = {place: arrays[place].shape for place, export in enumerate(exports) if export.read_only}
         return lambda: [place for place, shape in shapes.items() if is_written(arrays[place], shape)]
