@@ -351,6 +351,15 @@ def answering(WaitEvent event not None):
     return event
 
 
+cdef inline bint is_unseen(Failure* failure) noexcept:
+    return failure != NULL and not failure.seen
+
+
+def has_unseen_failure(WaitEvent event not None):
+    """Whether the work has failed, and its error has not been given to anybody."""
+    return event.node != NULL and event.has_ended() and is_unseen(event.node.failure)
+
+
 cdef WaitEvent event_for(Node* node, object value):
     cdef WaitEvent event = WaitEvent.__new__(WaitEvent)
     event.node = node

@@ -9,6 +9,7 @@ open between their writes, and the others are opened again each time.
 
 import os
 
+from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.errno cimport EACCES, EINTR, EINVAL, errno
 from libc.stdio cimport rename
 from libcpp.atomic cimport atomic
@@ -37,6 +38,7 @@ cdef atomic[int] open_files  # in the whole process
 
 cdef cppclass TempFileState:
     string target  # the absolute path that it will replace
+    string mode_from  # the file whose permissions it takes, if that exists
     string folder
     string path
     string header
@@ -44,7 +46,7 @@ cdef cppclass TempFileState:
     bint exists  # under its temporary name
     int descriptor  # -1 while it is closed
     int users  # of the descriptor
-    int mode  # that of the file to be replaced, or -1
+    int mode  # that of `mode_from`, or -1
     atomic[int] error  # an errno
 
 
@@ -68,7 +70,7 @@ cdef int write_fully(int descriptor, const char* data, size_t nbytes, size_t off
 cdef int open_file(TempFileState* file) noexcept nogil:
     cdef struct_stat old
     cdef bint is_new = not file.exists
-    if is_new and stat(file.target.c_str(), &old) == 0:
+    if is_new and stat(file.mode_from.c_str(), &old) == 0:
         file.mode = old.st_mode & 0o777
     # The old file's mode is set last, since it may not let us open the file again.
     cdef int flags = O_WRONLY | O_CLOEXEC | (O_CREAT | O_EXCL if is_new else 0)
@@ -167,11 +169,12 @@ cdef class TempFile(HostKernelOwner):
     cdef WriteKernel state
     cdef int generation
 
-    def __cinit__(self, bytes target not None, bytes name not None, bytes header not None):
+    def __cinit__(self, bytes target not None, bytes name not None, bytes header not None, bytes mode_from not None):
         self.file.descriptor = self.file.mode = -1
         self.generation = generation()
         folder = os.path.dirname(target)
         self.file.target = target
+        self.file.mode_from = mode_from
         self.file.folder = <bytes>folder
         self.file.path = <bytes>os.path.join(folder, name)
         self.file.header = header
@@ -192,6 +195,14 @@ cdef class TempFile(HostKernelOwner):
         if self.file.error.load():
             raise into_exception(system_failure(self.file.error.load(), self.file.target))
         return 0
+
+    def write(self, size_t position, data):
+        """Write a buffer from this thread, as the kernel would. `flush` reports an error."""
+        cdef Py_buffer view
+        PyObject_GetBuffer(data, &view, PyBUF_SIMPLE)
+        with nogil:
+            run_write(self.kernel, NULL, <const char*>view.buf, position, view.len, False)
+        PyBuffer_Release(&view)
 
     def flush(self):
         with nogil:

@@ -1,5 +1,6 @@
 """Copies of a tree's arrays, out of reach of their owner's later writes, for `rt.snapshot` and saves."""
 
+import contextlib
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
@@ -47,16 +48,18 @@ def identity_of(array: Any, memory: Memory) -> Hashable:
     return place, memory.shape, memory.strides, memory.dtype
 
 
-def copy_to_host(operation: str, engine: Engine, memory: Memory) -> tuple[View, WaitEvent[None]]:
+def copy_to_host(
+    operation: str, engine: Engine, memory: Memory, in_pool: bool = True
+) -> tuple[View, WaitEvent[None]]:
     """Queue a contiguous copy that never waits for memory. What the pool cannot give now, the system does."""
     dtype = as_dtype(operation, memory.dtype)
-    copy = allocate(engine, memory.shape, dtype, False)
-    op = OpBuilder(engine, operation.encode())
-    op.copy(copy, memory)
-    try:
-        copied = op.submit(None, only_if_free=True)
-    except OutOfMemoryError:  # it is larger than the limit
-        copied = None
+    copied = None
+    if in_pool:
+        copy = allocate(engine, memory.shape, dtype, False)
+        op = OpBuilder(engine, operation.encode())
+        op.copy(copy, memory)
+        with contextlib.suppress(OutOfMemoryError):  # it is larger than the limit
+            copied = op.submit(None, only_if_free=True)
     if copied is None:
         copy = wrap_array(engine, np.empty(memory.shape, dtype))
         op = OpBuilder(engine, operation.encode())

@@ -6,11 +6,16 @@ import io
 import json
 import os
 import resource
+import shutil
+import subprocess
+import time
 
 import numpy as np
 import pytest
 
 import aiotensor as at
+from aiotensor.files.formats import sharded_index
+from aiotensor.stores import leftovers
 from aiotensor.stores.local import LocalPath
 
 from .arrays import numbers, plain
@@ -56,22 +61,71 @@ async def test_a_save_removes_the_last_checkpoint_and_nothing_else(rt, tmp_path)
     await assert_holds_only(rt, tmp_path, 2, "optimizer.safetensors", "config.json")
 
 
-async def test_a_reader_finds_a_whole_checkpoint_at_every_step_of_a_save(rt, tmp_path, monkeypatch):
-    await at.save(tmp_path, version(1), max_shard_size=1000)
-    seen = []
+async def test_a_kill_at_any_step_of_a_save_would_leave_a_whole_checkpoint(rt, tmp_path, monkeypatch):
+    folder, copies = tmp_path / "run", []
+    await at.save(folder, version(1), max_shard_size=1000)
 
-    def looking_first(method):
+    def copying_first(method):
         def step(self, *arguments):
             if not self.name.endswith(".safetensors") or not arguments:
-                seen.append(plain(at.load_blocking(rt, tmp_path)))
+                copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
             return method(self, *arguments)
 
         return step
 
     for name in ("pending_write", "remove"):
-        monkeypatch.setattr(LocalPath, name, looking_first(getattr(LocalPath, name)))
+        monkeypatch.setattr(LocalPath, name, copying_first(getattr(LocalPath, name)))
+    await at.save(folder, version(2), max_shard_size=1000)
+    assert [plain(await at.load(rt, copy)) for copy in copies] == [plain(version(n)) for n in (1, 2, 2, 2)]
+
+
+async def test_a_name_with_no_ending_is_a_folder_and_missing_folders_are_made(rt, tmp_path):
+    for name in ("a/checkpoint", "b/lr-0.01", "c/run.best/"):
+        await at.save(f"{tmp_path}/{name}", version(1))
+        await assert_holds_only(rt, tmp_path / name, 1)
+    await at.save(tmp_path / "d/e/a.npy", numbers(2))
+    assert plain(np.load(tmp_path / "d/e/a.npy")) == plain(numbers(2))
+
+
+async def test_an_index_that_could_not_be_read_is_not_written(rt, tmp_path, monkeypatch):
+    await at.save(tmp_path, version(1), max_shard_size=1000)
+    monkeypatch.setattr(sharded_index, "MAX_TABLE_BYTES", 5000)
+    with pytest.raises(ValueError, match="the index would take"):
+        at.save(tmp_path, version(2) | {"log": "x" * 5000}, max_shard_size=1000)
+    await assert_holds_only(rt, tmp_path, 1)
+
+
+@pytest.mark.parametrize("old", ["", "model.safetensors"])
+async def test_a_private_checkpoint_stays_private(tmp_path, old):
+    await at.save(tmp_path / old, version(1))
+    for file in tmp_path.iterdir():
+        file.chmod(0o600)
     await at.save(tmp_path, version(2), max_shard_size=1000)
-    assert seen == [plain(version(1))] + 3 * [plain(version(2))]
+    assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
+
+
+async def test_a_save_clears_what_dead_saves_left_and_nothing_else(rt, tmp_path, monkeypatch):
+    def token(**faked):
+        with monkeypatch.context() as patch:
+            for name, value in faked.items():
+                patch.setattr(name, lambda value=value: value)
+            return leftovers.new_token()
+
+    (ended := subprocess.Popen(["true"])).wait()
+    elsewhere = {"aiotensor.stores.leftovers._machine": "0" * 8, "os.getpid": ended.pid}
+    dead = [token(**{"os.getpid": ended.pid}), token(**elsewhere, **{"time.time": time.time() - 1e5})]
+    alive = [token(**{"os.getpid": os.getppid()}), token(**elsewhere)]
+    shard, temporary = "model-{}-00001-of-00001.safetensors".format, ".aiotensor-{}.tmp".format
+    kept = [*map(shard, alive), *map(temporary, alive), shard(dead[0]).replace("1.", "2."), shard("mine")]
+    for name in (*kept, *map(shard, dead), *map(temporary, dead)):
+        (tmp_path / name).touch()
+    (tmp_path / "best.index.json").write_text(json.dumps({"weight_map": {"w": kept[-2]}}))
+    await at.save(tmp_path, version(1))
+    await assert_holds_only(rt, tmp_path, 1, *kept, "best.index.json")
+
+    (tmp_path / temporary(dead[0])).touch()
+    await at.save(tmp_path / "a.npy", numbers(1))
+    await assert_holds_only(rt, tmp_path, 1, *kept, "best.index.json", "a.npy")
 
 
 async def test_a_load_that_a_save_overtakes_fails_rather_than_mix(rt, tmp_path):
@@ -154,11 +208,10 @@ async def test_which_file_a_folder_means(rt, tmp_path, meant, others):
     assert plain(await at.load(rt, tmp_path)) == plain({"a": numbers(2)})
 
 
-async def test_an_index_beside_a_single_file_is_loaded_with_a_warning(rt, tmp_path, logged):
+async def test_a_single_file_comes_before_an_index_as_in_from_pretrained(rt, tmp_path):
     await at.save(tmp_path, {"a": numbers(2)}, max_shard_size=1000)
     await at.save(tmp_path / "model.safetensors", {"b": numbers(2)})
-    assert list(await at.load(rt, tmp_path)) == ["a"]
-    assert "model.safetensors, which from_pretrained would read" in logged.pop().getMessage()
+    assert list(await at.load(rt, tmp_path)) == ["b"]
 
 
 async def test_a_file_with_no_ending_is_known_by_its_start(rt, tmp_path):

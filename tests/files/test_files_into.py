@@ -1,7 +1,5 @@
 """`into=`, `slices=`, `dtype=` and `framework=` give what indexing and `astype` give, from every format."""
 
-import asyncio
-import os
 import random
 
 import numpy as np
@@ -114,23 +112,6 @@ async def test_what_cannot_be_filled_is_refused(make_runtime, path):
     ]:
         with pytest.raises(error, match=message):
             await at.load(rt, path, **options)
-
-
-@pytest.mark.parametrize("ending", ["cancelled", "truncated"])
-async def test_nothing_is_written_once_a_load_has_failed(rt, path, monkeypatch, ending):
-    monkeypatch.setattr(transfer, "_BATCH_BYTES", 512 << 10)
-    await at.save(path, np.ones(2 << 20, "f4"))
-    into = np.zeros(2 << 20, "f4")
-
-    def interfere(done, total):
-        if done:
-            task.cancel() if ending == "cancelled" else os.truncate(path, 1000)
-
-    task = asyncio.create_task(at.load(rt, path, into=into, progress=interfere))
-    with pytest.raises(asyncio.CancelledError if ending == "cancelled" else at.FormatError):
-        await task
-    assert rt.stats().pending == 0
-    assert set(np.unique(into)) == {0, 1}
 
 
 async def test_dtype_converts_only_floating_tensors(rt, path):

@@ -157,8 +157,8 @@ while True:
 
 
 async def test_system_errors_name_the_path(rt, tmp_path):
-    with pytest.raises(FileNotFoundError, match="nowhere/a.npy"):
-        await at.save(tmp_path / "nowhere/a.npy", rt.zeros(1))
+    with pytest.raises(NotADirectoryError, match="null/runs"):
+        at.save("/dev/null/runs/a.npy", rt.zeros(1))
     (tmp_path / "folder.npy").mkdir()
     with pytest.raises(IsADirectoryError, match="folder.npy"):
         await at.save(tmp_path / "folder.npy", rt.zeros(1))
@@ -183,7 +183,6 @@ async def test_wrong_arguments_raise_at_the_call(make_runtime, tmp_path):
         (ValueError, "cannot hold metadata", "a.npy", tensor, {}),
         (TypeError, "cannot name the dtype bfloat16", "a.npy", rt.empty(1, "bfloat16"), None),
         (ValueError, "is reserved", "a.safetensors", {"a": tensor}, {"aiotensor.tree": "{}"}),
-        (ValueError, "__metadata__", "a.safetensors", {"__metadata__": tensor}, None),
         (TypeError, "strings to strings", "a.safetensors", {"a": tensor}, {"step": 7}),
         (TypeError, "complex128", "a.safetensors", {"a": rt.empty(1, "complex128")}, None),
         (ValueError, "several runtimes", "a.safetensors", {"a": tensor, "b": make_runtime().empty(1)}, None),

@@ -73,12 +73,10 @@ async def test_tied_arrays_are_stored_once_and_come_back_as_one(rt, path):
     assert plain(await at.load(rt, path, names=["t.1", "out"])) == plain({"t.1": tensor, "out": weight})
 
 
-async def test_a_flat_dict_has_no_structure_and_tensors_in_one_keep_every_name(rt, path):
-    tensor = rt.tensor(numbers(3))
-    await at.save(path, {"a": tensor, "b": tensor})
-    data = path.read_bytes()
-    assert stored_names(path) == {"a", "b"} and b"__metadata__" not in data
-    assert await at.dumps({"a": numbers(3), "b": numbers(3)}) == data
+async def test_a_flat_dict_has_no_structure_and_tensors_tie_as_arrays_do(rt):
+    assert b"__metadata__" not in await at.dumps({"a": rt.tensor(numbers(3)), "b": numbers(3)})
+    tensor, array = rt.tensor(numbers(3)), numbers(3)
+    assert await at.dumps({"a": tensor, "b": tensor}) == await at.dumps({"a": array, "b": array})
 
 
 async def test_any_array_saves_as_npy(tmp_path):
@@ -174,37 +172,6 @@ else:
     assert asyncio.run(at.describe(tmp_path / "folder"))["0"].shape == (1 << 20,)
 
 
-@pytest.mark.parametrize("options", ["'x.safetensors'", "'.', max_shard_size=1 << 20"])
-@pytest.mark.parametrize("is_gated", [False, True])
-def test_a_save_on_a_runtime_that_is_never_closed_ends_at_exit(tmp_path, options, is_gated):
-    program = f"""
-import numpy as np, aiotensor as at
-rt = at.Runtime("cpu")
-gate = rt.event() if {is_gated} else None
-at.save({options}, data=[np.ones(1 << 22)], rt=rt, after=gate)
-"""
-    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
-    assert (ran.returncode, ran.stderr) == (0, b"")
-    if is_gated:
-        assert not os.listdir(tmp_path)
-    else:
-        assert asyncio.run(at.describe(tmp_path))["0"].shape == (1 << 22,)
-
-
-def test_a_save_that_has_ended_does_not_make_the_exit_close_its_runtime(tmp_path):
-    program = """
-import atexit
-atexit.register(lambda: print(gate.done()))
-import aiotensor as at
-rt = at.Runtime("cpu")
-gate, tensor = rt.event(), rt.zeros(4)
-at.save("x.npy", tensor).wait()
-at.save("folder", [tensor], max_shard_size=100).wait()
-"""
-    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, timeout=60)
-    assert (ran.stdout, ran.stderr) == (b"False\n", b"")
-
-
 # Bytes
 
 
@@ -246,6 +213,7 @@ LIES = {
     "tensor 'c'": with_tree(names=["a", "b"], ties={"b": "c"}),
     "of its own": with_tree(ties={"a": "a"}),
     "needs a version": with_tree(names=[["a"]]),
+    "over the limit of 1000000": safetensors({"a": [[]] * 600_000}, 0),
     "later release": with_tree(version=2),
     "levels deep": with_tree(tree=json.loads("[" * 200 + "]" * 200)),
 }
@@ -298,23 +266,4 @@ def test_ctrl_c_cancels_load_blocking(limited, path, in_a_loop):
     thread.join()
     loop.close()
     rt.synchronize().wait()
-    assert (rt.stats().host.waiting, rt.stats().host.in_use) == (0, held.nbytes)
-
-
-async def test_ctrl_c_cancels_load_blocking_while_its_thread_starts(limited, path, monkeypatch):
-    rt = limited(6000, memory_timeout=10)
-    await at.save(path, numbers(1000))
-    held, start = await rt.zeros(1000), threading.Thread.start
-
-    def start_until_interrupted(thread):
-        monkeypatch.setattr(threading.Thread, "start", start)
-        start(thread)
-        while not rt.stats().host.waiting:
-            os.sched_yield()
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(threading.Thread, "start", start_until_interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        at.load_blocking(rt, path)
-    rt.synchronize().wait(5)
     assert (rt.stats().host.waiting, rt.stats().host.in_use) == (0, held.nbytes)

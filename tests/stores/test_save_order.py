@@ -4,7 +4,7 @@ import numpy as np
 
 import aiotensor as at
 from aiotensor.stores.local import LocalPath
-from aiotensor.stores.save_order import saves_under_way
+from aiotensor.stores.save_order import OrderedLoad
 
 
 async def test_saves_are_found_by_any_name_that_leads_to_their_files(rt, tmp_path):
@@ -15,12 +15,12 @@ async def test_saves_are_found_by_any_name_that_leads_to_their_files(rt, tmp_pat
     sharded = at.save(tmp_path / "sharded", tree, rt=rt, after=gate, max_shard_size=100)
 
     def found(name):
-        return saves_under_way(LocalPath(f"{tmp_path}/{name}"))
+        return len(OrderedLoad(LocalPath(f"{tmp_path}/{name}")).earlier_saves)
 
-    assert found("single/model.safetensors") == found("sharded/../single/") == [single]
-    assert found("latest") == found("latest/model.safetensors.index.json") == [sharded]
-    assert found("single/other.safetensors") == found("other") == []
+    assert found("single/model.safetensors") == found("sharded/../single/") == 1
+    assert found("latest") == found("latest/model.safetensors.index.json") == 1
+    assert found("single/other.safetensors") == found("other") == 0
     gate.set_result()
     await single
     await sharded
-    assert found("single") == found("sharded") == []
+    assert found("single") == found("sharded") == 0

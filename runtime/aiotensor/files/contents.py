@@ -1,6 +1,6 @@
 """A tree that is about to be saved: its arrays under their names, and the files that they make."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +17,12 @@ from aiotensor.files.formats import npy, safetensors, stored_tree
 from aiotensor.private_runtimes import engine_that_reaches, private_engine
 from aiotensor.runtime import Runtime
 from aiotensor.snapshots import Memory, copy_to_host, identity_of, memory_of
+from aiotensor.stores.local import LocalPath
+from aiotensor.stores.sources import Location, PendingWrite
 from aiotensor.tensor import Tensor
 
 
-class Layout(NamedTuple):
+class FileLayout(NamedTuple):
     """One file: the bytes that start it, and the names of the arrays that follow."""
 
     header: bytes
@@ -33,13 +35,31 @@ class _Stored(NamedTuple):
     is_foreign: bool  # another library's, whose writes the scheduler cannot hold back
 
 
-class Contents:
-    """Checks a tree. Nothing is copied or queued before `add_writes` or `serialise`.
+class _FileOfCopies:
+    """A local file, some of whose arrays are copies in memory until `flush` writes them."""
+
+    def __init__(self, file: TempFile) -> None:
+        self.copies: list[tuple[int, object]] = []  # each buffer with its position after the header
+        self._file = file
+        self.commit = file.commit
+
+    def flush(self) -> None:
+        self.copies.reverse()
+        while self.copies:
+            self._file.write(*self.copies.pop())
+        self._file.flush()
+
+    def discard(self) -> None:
+        self.copies.clear()
+        self._file.discard()
+
+
+class SavedTree:
+    """Checks a tree. Nothing is copied or queued before `begin_files` or `serialise`.
 
     Attributes:
         engine: That of the runtime which does the writing.
         metadata: The caller's, with the tree's structure. None if there is neither.
-        borrowing: The copies, queued so far, that still read other libraries' arrays.
     """
 
     def __init__(
@@ -50,14 +70,6 @@ class Contents:
         structure, leaves = trees.flatten(operation, tree)
         self.engine = _engine_for(operation, leaves, rt)
         names = stored_tree.name_leaves(leaves, reserved=safetensors.METADATA)
-        # A flat dict of Tensors is stored name by name, ties too, so that any reader finds every name.
-        is_flat = isinstance(tree, Mapping) and all(
-            isinstance(name, str) and isinstance(value, Tensor) for name, value in tree.items()
-        )
-        if is_flat and safetensors.METADATA in tree:
-            raise ValueError(
-                f"{operation}: no tensor can be named {safetensors.METADATA!r}; pass metadata= instead"
-            )
         self._stored: dict[str, _Stored] = {}
         first_names: dict[Hashable, str] = {}
         ties = {}
@@ -65,41 +77,73 @@ class Contents:
             is_foreign = not isinstance(leaf.array, Tensor)
             engine = engine_that_reaches(leaf.array, self.engine) if is_foreign else self.engine
             memory = memory_of(operation, engine, leaf)
-            first = name if is_flat else first_names.setdefault(identity_of(leaf.array, memory), name)
+            first = first_names.setdefault(identity_of(leaf.array, memory), name)
             if first == name:
                 self._stored[name] = _Stored(memory, engine, is_foreign)
             else:
                 ties[name] = first
         added = stored_tree.encode(structure, names, ties)
         self.metadata = {**(metadata or {}), **added} if added else metadata
-        self.borrowing: list[WaitEvent[None]] = []
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each array that is stored."""
         return {name: stored.memory.nbytes for name, stored in self._stored.items()}
 
-    def as_npy(self) -> Layout:
+    def as_npy(self) -> FileLayout:
         [(name, (memory, _, _))] = self._stored.items()
-        return Layout(npy.encode_header(memory.shape, as_dtype(self._operation, memory.dtype)), [name])
+        return FileLayout(npy.encode_header(memory.shape, as_dtype(self._operation, memory.dtype)), [name])
 
-    def as_safetensors(self, names: Sequence[str], metadata: Mapping[str, str] | None) -> Layout:
+    def as_safetensors(self, names: Sequence[str], metadata: Mapping[str, str] | None) -> FileLayout:
         arrays = {name: self._stored[name].memory for name in names}
-        return Layout(*safetensors.lay_out(self._operation, arrays, metadata))
+        return FileLayout(*safetensors.lay_out(self._operation, arrays, metadata))
 
-    def add_writes(self, op: OpBuilder, file: TempFile, layout: Layout) -> None:
-        """Let `op` write a file's arrays: contiguous Tensors themselves, others from copies queued now."""
-        position = 0
-        for name in layout.names:
-            memory, engine, is_foreign = self._stored[name]
-            if is_foreign or not isinstance(memory, View) or not memory.is_contiguous:
-                memory, copied = copy_to_host(self._operation, engine, memory)
-                if is_foreign:
-                    self.borrowing.append(copied)
-            op.run(file, None, memory, position, memory.nbytes)
-            position += memory.nbytes
+    def begin_files(
+        self,
+        layouts: Mapping[Location, FileLayout],
+        gates: list[WaitEvent[Any]],
+        in_pool: bool,
+        mode_from: str | None = None,
+    ) -> tuple[list[PendingWrite], list[WaitEvent[None]]]:
+        """Copy other libraries' arrays, and queue what reads Tensors. Gives the files, and that work."""
+        files: list[PendingWrite] = []
+        queued: list[WaitEvent[None]] = []
+        if not all(isinstance(location, LocalPath) for location in layouts):
+            for location, layout in layouts.items():
+                # A Tensor is copied too, or its next write would wait for the network.
+                data, copies = self.serialise(layout)
+                files.append(location.pending_write(data))
+                queued += copies
+            return files, queued
+        foreign = self.copy_now((name for name in self._stored if self._stored[name].is_foreign), in_pool)
+        writes = OpBuilder(self.engine, b"save", gates)
+        for location, layout in layouts.items():
+            assert isinstance(location, LocalPath)
+            temporary = location.pending_write(layout.header, mode_from)
+            files.append(file := _FileOfCopies(temporary))
+            position = 0
+            for name in layout.names:
+                memory = self._stored[name].memory
+                if name in foreign:
+                    file.copies.append((position, foreign[name]))
+                else:
+                    if not isinstance(memory, View) or not memory.is_contiguous:
+                        memory = copy_to_host(self._operation, self.engine, memory)[0]
+                    writes.run(temporary, None, memory, position, memory.nbytes)
+                position += memory.nbytes
+        return files, [writes.submit(None)] if len(foreign) < len(self._stored) else []
 
-    def serialise(self, layout: Layout) -> tuple[bytes, list[WaitEvent[None]]]:
-        """A whole file in memory, outside the limits. Its bytes are arbitrary until the events have ended."""
+    def copy_now(self, names: Iterable[str], in_pool: bool) -> dict[str, Any]:
+        """A buffer for each of these arrays, with its present values. It waits for the copies."""
+        copies = {
+            name: copy_to_host(self._operation, self._stored[name].engine, self._stored[name].memory, in_pool)
+            for name in names
+        }
+        for _, copied in copies.values():
+            copied.wait()
+        return {name: copy.unfenced_export(b"save", False) for name, (copy, _) in copies.items()}
+
+    def serialise(self, layout: FileLayout) -> tuple[bytes, list[WaitEvent[None]]]:
+        """A whole file in memory, outside the limits. Its Tensors are there once the events have ended."""
         position = len(layout.header)
         buffer: Any = NewBytes(position + sum(self._stored[name].memory.nbytes for name in layout.names))
         memoryview(buffer)[:position] = layout.header
@@ -113,7 +157,8 @@ class Contents:
             ops[engine, is_foreign].copy(target, memory)
             position += memory.nbytes
         events = {key: op.submit(None) for key, op in ops.items()}
-        self.borrowing += [event for (_, is_foreign), event in events.items() if is_foreign]
+        for key in [key for key in events if key[1]]:  # their owners may write them as soon as we return
+            events.pop(key).wait()
         return buffer.value, list(events.values())
 
 

@@ -37,7 +37,7 @@ class Entry:
         return region.transposed() if self.fortran_order else region
 
 
-class Contents(Protocol):
+class TableOfContents(Protocol):
     """What a format makes of a file's header."""
 
     @property

@@ -1,30 +1,20 @@
-"""at.load and its kin: check the headers on a thread, ask for all the memory, then read."""
+"""at.load and its kin: check the arguments, take a place in the order, and start the load."""
 
-import asyncio
-import contextlib
-import dataclasses
-import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Coroutine, Iterable, Mapping
+from typing import Any, NamedTuple
 
-from aiotensor._native.bindings.engine import Engine
-from aiotensor._native.bindings.reservation import Reservation
+from aiotensor import trees
 from aiotensor.arguments import Shape
 from aiotensor.dtypes import DType, DTypeLike, as_dtype
-from aiotensor.errors import OutOfMemoryError
-from aiotensor.files.blocking import run_to_the_end
-from aiotensor.files.manifest import Manifest, open_checkpoint, read_metadata
-from aiotensor.files.plan import Plan, Request, is_floating
-from aiotensor.files.transfer import Progress, Transfer
+from aiotensor.files.background import Progress
+from aiotensor.files.manifest import Manifest, read_metadata
+from aiotensor.files.plan import LoadRequest, is_floating
+from aiotensor.files.stages import begin_load, begin_look
 from aiotensor.interop.frameworks import FrameworkName, on_this_stream
 from aiotensor.runtime import Runtime, check_runtime
 from aiotensor.stores.paths import PathLike, StorageOptions, as_location
-from aiotensor.stores.sources import ByteSource, Location, MemorySource
-from aiotensor.stores.turns import taking_a_turn
-
-Result = TypeVar("Result")
+from aiotensor.stores.sources import ByteSource, MemorySource
 
 
 class TensorInfo(NamedTuple):
@@ -34,7 +24,7 @@ class TensorInfo(NamedTuple):
     dtype: DType
 
 
-async def load(
+def load(
     rt: Runtime,
     path: PathLike,
     *,
@@ -46,7 +36,7 @@ async def load(
     dtype: DTypeLike = None,
     framework: FrameworkName | None = None,
     storage_options: StorageOptions = None,
-) -> Any:
+) -> Coroutine[Any, Any, Any]:
     """Load a .npy, .npz or .safetensors file, or a sharded checkpoint, from a path or a URL.
 
     Example:
@@ -76,13 +66,8 @@ async def load(
         ValueError: Names or shapes do not match the file. The message lists them all.
         OSError: The file or the server cannot be read.
     """
-    engine = _engine_of("load", rt)
-    request = _as_request("load", names, on_device, into, slices, dtype, framework)
-    if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
-        raise TypeError(f"load: progress must be a plain function of (done, total), got {progress!r}")
-    location = as_location("load", path, storage_options)
-    async with taking_a_turn(location, engine) as threads:
-        return await _load(engine, functools.partial(open_checkpoint, location), request, threads, progress)
+    request = _as_request("load", rt, names, on_device, into, slices, dtype, framework)
+    return begin_load(request, as_location("load", path, storage_options), _as_progress(progress)).awaitable()
 
 
 def load_blocking(
@@ -100,18 +85,13 @@ def load_blocking(
 ) -> Any:
     """`load` for plain code: it blocks this thread, and returns the same. Ctrl-C cancels the load.
 
-    It also works where a loop is running already, as in a notebook. `progress` is then called on
-    another thread.
+    It also works where a loop is running already, as in a notebook.
     """
-    framework = on_this_stream("load", _engine_of("load", rt), framework)
-    loading = functools.partial(
-        load, rt, path, names=names, on_device=on_device, progress=progress, into=into, slices=slices,
-        dtype=dtype, framework=framework, storage_options=storage_options,
-    )  # fmt: skip
-    return run_to_the_end(loading)
+    request = _as_request("load", rt, names, on_device, into, slices, dtype, framework)
+    return begin_load(request, as_location("load", path, storage_options), _as_progress(progress)).wait()
 
 
-async def loads(
+def loads(
     rt: Runtime,
     data: Any,
     *,
@@ -121,38 +101,42 @@ async def loads(
     slices: Mapping[str, Any] | None = None,
     dtype: DTypeLike = None,
     framework: FrameworkName | None = None,
-) -> Any:
+) -> Coroutine[Any, Any, Any]:
     """`load`, from the bytes of a safetensors or .npy file, such as `dumps` gives.
 
     The bytes may come from anyone. Nothing is unpickled, and a header that claims more than they hold is a
-    FormatError before any tensor is made. The result is a copy, so `data` is yours again once this returns.
+    FormatError before any tensor is made. A buffer that can change is copied before this call returns.
 
     Example:
         inputs = await at.loads(rt, await request.body(), framework="torch")
     """
-    engine = _engine_of("loads", rt)
-    request = _as_request("loads", names, on_device, into, slices, dtype, framework)
+    request = _as_request("loads", rt, names, on_device, into, slices, dtype, framework)
     try:
-        source = MemorySource("the data", memoryview(data).cast("B"))
+        buffer = memoryview(data).cast("B")
     except TypeError:
         hint = "; at.load takes a path" if isinstance(data, str) else ""
         raise TypeError(
             f"loads: data must be bytes or another contiguous buffer, got {type(data).__name__}{hint}"
         ) from None
-    return await _load(engine, lambda: source, request, None, None)
+    source = MemorySource("the data", buffer if isinstance(buffer.obj, bytes) else buffer.tobytes())
+    return begin_load(request, source, None).awaitable()
 
 
-async def describe(path: PathLike, *, storage_options: StorageOptions = None) -> dict[str, TensorInfo]:
+def describe(
+    path: PathLike, *, storage_options: StorageOptions = None
+) -> Coroutine[Any, Any, dict[str, TensorInfo]]:
     """The `.shape` and `.dtype` under each name of a checkpoint, from its headers alone.
 
     These are the names that `load` takes in `names` and `slices`. The one tensor of a .npy file is named "".
     """
-    return await _look_at(as_location("describe", path, storage_options), _describe)
+    return begin_look(as_location("describe", path, storage_options), _describe).awaitable()
 
 
-async def load_metadata(path: PathLike, *, storage_options: StorageOptions = None) -> dict[str, Any]:
+def load_metadata(
+    path: PathLike, *, storage_options: StorageOptions = None
+) -> Coroutine[Any, Any, dict[str, Any]]:
     """The metadata of a .safetensors file, or of a sharded checkpoint's index. No tensor is read."""
-    return await _look_at(as_location("load_metadata", path, storage_options), read_metadata)
+    return begin_look(as_location("load_metadata", path, storage_options), read_metadata).awaitable()
 
 
 def _describe(source: ByteSource) -> dict[str, TensorInfo]:
@@ -161,24 +145,24 @@ def _describe(source: ByteSource) -> dict[str, TensorInfo]:
     return {name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()}
 
 
-async def _look_at(location: Location, read: Callable[[ByteSource], Result]) -> Result:
-    def open_and_read() -> Result:
-        with contextlib.closing(open_checkpoint(location)) as source:
-            return read(source)
-
-    async with taking_a_turn(location, None) as threads:
-        return await asyncio.get_running_loop().run_in_executor(threads, open_and_read)
-
-
-def _engine_of(operation: str, rt: Runtime) -> Engine:
-    check_runtime(operation, rt)
-    rt._engine.check_open(operation.encode())
-    return rt._engine
+def _as_progress(progress: Progress | None) -> Progress | None:
+    if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
+        raise TypeError(f"load: progress must be a plain function of (done, total), got {progress!r}")
+    return progress
 
 
 def _as_request(
-    operation: str, names: Any, on_device: bool, into: Any, slices: Any, dtype: DTypeLike, framework: Any
-) -> Request:
+    operation: str,
+    rt: Runtime,
+    names: Any,
+    on_device: bool,
+    into: Any,
+    slices: Any,
+    dtype: DTypeLike,
+    framework: Any,
+) -> LoadRequest:
+    check_runtime(operation, rt)
+    rt._engine.check_open(operation.encode())
     if names is not None:
         listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [None]
         if not all(isinstance(name, str) for name in listed):
@@ -190,52 +174,8 @@ def _as_request(
         raise TypeError(f"{operation}: into must be an array or a tree of them, got {into!r:.200}")
     if dtype is not None and not is_floating(dtype := as_dtype(operation, dtype)):
         raise TypeError(f"{operation}: dtype converts floating-point tensors, so it must be one; got {dtype}")
-    return Request(operation, names, bool(on_device), into, dict(slices or {}), dtype, framework)
-
-
-async def _load(
-    engine: Engine,
-    open_source: Callable[[], ByteSource],
-    request: Request,
-    threads: Executor | None,
-    progress: Progress | None,
-) -> Any:
-    loop = asyncio.get_running_loop()
-    framework = on_this_stream(request.operation, engine, request.framework)
-    request = dataclasses.replace(request, framework=framework)
-    source, plan, result = await loop.run_in_executor(threads, _prepare, engine, open_source, request)
-    try:
-        await _reserve(engine, plan, source.path)
-        await Transfer(engine, plan, threads, progress).run()
-        return result if request.framework is None else await loop.run_in_executor(threads, plan.result)
-    except BaseException:
-        for view in plan.new_views:  # the traceback would keep them
-            view.free(None)
-        raise
-    finally:
-        source.close()
-
-
-def _prepare(
-    engine: Engine, open_source: Callable[[], ByteSource], request: Request
-) -> tuple[ByteSource, Plan, Any]:
-    """All that can be done before there is memory, and takes time in proportion to the number of tensors."""
-    source = open_source()
-    try:
-        plan = Plan(engine, source, request)
-        return source, plan, plan.result() if request.framework is None else None
-    except BaseException:
-        source.close()  # the traceback would keep it open
-        raise
-
-
-async def _reserve(engine: Engine, plan: Plan, path: str) -> None:
-    # All at once: two loads that each took half of the room would wait for each other.
-    try:
-        reservation = Reservation(engine, plan.new_views)
-        try:
-            await reservation.granted
-        finally:
-            reservation.withdraw()
-    except OutOfMemoryError as error:
-        raise OutOfMemoryError(f"{error}, or load less of {path} with names= or slices=") from None
+    leaves = trees.flatten(operation, into, "into")[1]
+    framework = on_this_stream(operation, rt._engine, framework)
+    return LoadRequest(
+        operation, rt._engine, names, bool(on_device), leaves, dict(slices or {}), dtype, framework
+    )

@@ -21,13 +21,14 @@ from aiotensor.tensor import Tensor
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class LoadRequest:
     """The arguments of a load, checked as far as they can be without the file."""
 
     operation: str
+    engine: Engine
     names: list[str] | None
     on_device: bool
-    into: Any
+    into: list[trees.Leaf]
     slices: Mapping[str, Any]
     dtype: DType | None
     framework: Framework | str | None
@@ -67,26 +68,24 @@ def is_floating(dtype: DType) -> bool:
     return "float" in dtype.type.__name__
 
 
-class Plan:
+class LoadPlan:
     """Raises, and has touched nothing, unless every name and shape is right.
 
     Attributes:
         reads: What to read. Empty tensors need no reading and are left out.
         new_views: The tensors that it made, which have no memory yet.
-        borrows: Whether it writes to arrays that the scheduler knows nothing of.
     """
 
-    def __init__(self, engine: Engine, source: ByteSource, request: Request) -> None:
-        self._engine = engine
+    def __init__(self, source: ByteSource, request: LoadRequest, held: dict[int, View]) -> None:
+        self._held = held
+        self._engine = engine = request.engine
         self._request = request
         self._framework = None
         self._on_device = request.on_device
         if request.framework is not None:
             self._framework = as_framework(request.operation, request.framework)
             self._on_device &= self._framework.reaches_device(engine)
-        leaves = trees.flatten(request.operation, request.into, "into")[1]
-        given = [self._as_given(leaf) for leaf in leaves]
-        self.borrows = not all(isinstance(leaf.array, Tensor) for leaf in leaves)
+        given = [self._as_given(leaf) for leaf in request.into]
 
         self._manifest = manifest = Manifest(source, needs_tree=request.names is None)
         mismatches = Mismatches(request.operation, manifest.path, manifest.stored_as)
@@ -110,8 +109,7 @@ class Plan:
                 "place; leave it out, and take the new array from the result"
             )
         if isinstance(target, View):
-            if target.engine is not engine:
-                raise ValueError(f"{operation}: {trees.spell_path(leaf.path, 'into')} is another runtime's")
+            target = self._held.get(id(target), target)
         else:
             with contextlib.suppress(ValueError):  # negative strides, the other byte order
                 target = imports.wrap(engine, target)
@@ -193,12 +191,18 @@ class Plan:
             self._results[name] = matched[name].leaf.array if name in matched else shared[entry.name, region]
         self.reads = [read for read in reads.values() if read.target.size]
 
-    def result(self) -> Any:
-        """What the load returns. With a framework, the reads must have ended."""
+    def build(self) -> None:
+        """Make what the load returns, once the reads have ended."""
         wrap = Tensor if self._framework is None else self._framework.adopt
         made = {id(view): wrap(view) for view in self.new_views}
         arrays = {name: made.get(id(value), value) for name, value in self._results.items()}
-        return self._manifest.build(arrays) if self._request.names is None else arrays
+        self._result = self._manifest.build(arrays) if self._request.names is None else arrays
+
+    def hand_over(self) -> Any:
+        """The result. The plan keeps nothing, since another thread may hold it for a moment longer."""
+        result = self._result
+        vars(self).clear()
+        return result
 
 
 def _why_not_writable(array: Any, memory: Memory) -> str | None:

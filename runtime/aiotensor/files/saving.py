@@ -1,25 +1,25 @@
 """at.save and at.dumps: check the tree, copy what cannot be held still, and queue the writing."""
 
-import functools
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any
 
-from aiotensor import running, trees
+from aiotensor import trees
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor.events import After, WaitEvent
 from aiotensor.files import commits
-from aiotensor.files.at_exit import finished_at_exit
-from aiotensor.files.contents import Contents, Layout
+from aiotensor.files.contents import FileLayout, SavedTree
 from aiotensor.files.formats import sharded_index, table
 from aiotensor.runtime import Runtime
 from aiotensor.stores.local import LocalPath
 from aiotensor.stores.paths import PathLike, StorageOptions, as_location
 from aiotensor.stores.remote import Url
-from aiotensor.stores.save_order import OrderedCommit
-from aiotensor.stores.sources import Location, PendingWrite, write_now
+from aiotensor.stores.save_order import OrderedSave
+from aiotensor.stores.sources import Location
 from aiotensor.system_limits import as_limit
 
+_FILE_ENDING = re.compile(r"\.[a-z][a-z0-9]*\Z", re.IGNORECASE)
 _SHARD_METADATA = {"format": "pt"}  # transformers refuses a shard whose metadata does not say so
 
 
@@ -65,42 +65,42 @@ def save(
     location = as_location("save", path, storage_options)
     if isinstance(location, Url) and location.is_web:
         raise ValueError(f"save: {location.name} can only be read; save to an s3://, gs:// or az:// URL")
-    format = table.SAFETENSORS if max_shard_size is not None else _format_for(location, data, metadata)
-    contents = Contents("save", data, metadata, rt)
-    writes = OpBuilder(contents.engine, b"save", after)
-    if max_shard_size is not None:
-        saved = _save_shards(location, contents, writes, _as_shard_size(max_shard_size))
-    elif format is table.NPY:
-        saved = _save_file(location, contents, writes, contents.as_npy())
-    else:
-        layout = contents.as_safetensors(list(contents.sizes()), contents.metadata)
-        saved = _save_file(location, contents, writes, layout)
-    for copied in contents.borrowing:
-        copied.wait()
-    return saved
+    format = None if max_shard_size is not None else _format_for(location, data, metadata)
+    most_bytes = None if max_shard_size is None else _as_shard_size(max_shard_size)
+    gates = _as_gates(after)
+    tree = SavedTree("save", data, metadata, rt)
+    if format is None:
+        return _save_shards(location.resolved(), tree, gates, most_bytes)
+    layout = tree.as_npy() if format is table.NPY else tree.as_safetensors(list(tree.sizes()), tree.metadata)
+    return _save_file(location, tree, gates, layout)
 
 
-async def dumps(tree: Any, *, metadata: Mapping[str, str] | None = None) -> bytes:
-    """The safetensors file that `save` would write, as bytes of your own. `loads` reads them.
+def dumps(tree: Any, *, metadata: Mapping[str, str] | None = None) -> Coroutine[Any, Any, bytes]:
+    """The safetensors file that `save` would write, as bytes of your own. Await it. `loads` reads them.
 
-    They are a copy, so a socket may keep them for as long as it needs. Do not change other libraries' arrays
-    until this has returned.
+    They hold the tree as it is at this call, and are a copy, so a socket may keep them for as long as it
+    needs. Other libraries' arrays are copied before the call returns.
 
     Example:
         writer.write(await at.dumps({"logits": logits, "model": "v2"}))
     """
-    contents = Contents("dumps", tree, metadata, None)
-    data, copies = contents.serialise(contents.as_safetensors(list(contents.sizes()), contents.metadata))
-    await OpBuilder(contents.engine, b"dumps", copies).submit(None)
-    return data
+    saved = SavedTree("dumps", tree, metadata, None)
+    data, copies = saved.serialise(saved.as_safetensors(list(saved.sizes()), saved.metadata))
+    return _result_of(OpBuilder(saved.engine, b"dumps", copies).submit(data))
 
 
-def _format_for(location: Location, data: Any, metadata: Mapping[str, str] | None) -> table.Format:
+async def _result_of(event: WaitEvent[bytes]) -> bytes:
+    return await event
+
+
+def _format_for(location: Location, data: Any, metadata: Mapping[str, str] | None) -> table.Format | None:
+    """None for a folder."""
     format, name = table.format_named(location.name), location.name
     if format is not table.NPY and format is not table.SAFETENSORS:
+        if not _FILE_ENDING.search(name) or (isinstance(location, LocalPath) and os.path.isdir(name)):
+            return None
         raise ValueError(
-            f"save: the name must end in .npy or .safetensors, or be a folder's with max_shard_size=; "
-            f"got {name}"
+            f"save: a file's name must end in .npy or .safetensors, and a folder's in /; got {name}"
         )
     if format is table.NPY and not trees.is_array(data):
         raise TypeError(
@@ -109,6 +109,15 @@ def _format_for(location: Location, data: Any, metadata: Mapping[str, str] | Non
     if format is table.NPY and metadata is not None:
         raise ValueError(f"save: {name} cannot hold metadata; a .safetensors file can")
     return format
+
+
+def _as_gates(after: Any) -> list[WaitEvent[Any]]:
+    is_several = isinstance(after, Iterable) and not hasattr(after, "__await__")
+    gates = list(after) if is_several else [] if after is None else [after]
+    for gate in gates:
+        if not isinstance(gate, WaitEvent):
+            raise TypeError(f"save: after= takes a WaitEvent or several, got {type(gate).__name__}")
+    return gates
 
 
 def _as_shard_size(given: int | str) -> int:
@@ -123,45 +132,34 @@ def _as_shard_size(given: int | str) -> int:
     return nbytes
 
 
-def _save_file(location: Location, contents: Contents, writes: OpBuilder, layout: Layout) -> WaitEvent[None]:
-    [file], prepared = _prepare(contents, writes, {location: layout})
-    commit = OrderedCommit(location, functools.partial(write_now, file), file.discard)
-    return _queue_commit(contents, commit, prepared)
+def _save_file(
+    location: Location, tree: SavedTree, gates: list[WaitEvent[Any]], layout: FileLayout
+) -> WaitEvent[None]:
+    folder = os.path.dirname(location.identity.path) if isinstance(location, LocalPath) else None
+    if folder is not None and not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+    place = OrderedSave(location)
+    # A copy that waits for a load stays out of the pool, whose memory that load may need.
+    [file], queued = tree.begin_files({location: layout}, gates, not place.earlier_loads)
+    return place.submit(tree.engine, commits.NewFile(file, folder), gates, queued)
 
 
-def _save_shards(folder: Location, contents: Contents, writes: OpBuilder, most_bytes: int) -> WaitEvent[None]:
-    sizes = contents.sizes()
-    groups = _split(sizes, most_bytes)
-    token = os.urandom(6).hex()
-    layouts = {
-        f"model-{token}-{number:05}-of-{len(groups):05}.safetensors": contents.as_safetensors(
-            names, _SHARD_METADATA
-        )
-        for number, names in enumerate(groups, 1)
-    }
-    shard_of = {name: shard for shard, names in zip(layouts, groups, strict=True) for name in names}
+def _save_shards(
+    folder: Location, tree: SavedTree, gates: list[WaitEvent[Any]], most_bytes: int | None
+) -> WaitEvent[None]:
+    sizes = tree.sizes()
+    groups = [list(sizes)] if most_bytes is None else _split(sizes, most_bytes)
+    shards = dict(zip(commits.new_shard_names(len(groups)), groups, strict=True))
+    layouts = {folder.inside(shard): tree.as_safetensors(shards[shard], _SHARD_METADATA) for shard in shards}
+    shard_of = {name: shard for shard, names in shards.items() for name in names}
     index = sharded_index.encode_index(
-        shard_of, {"total_size": sum(sizes.values()), **(contents.metadata or {})}
+        {"total_size": sum(sizes.values()), **(tree.metadata or {})}, weight_map=shard_of
     )
-    folder = folder.resolved()  # the working directory may change meanwhile
-    if isinstance(folder, LocalPath):
-        os.makedirs(folder.name, exist_ok=True)
-    shards, prepared = _prepare(contents, writes, {folder.inside(name): layouts[name] for name in layouts})
-
-    def discard() -> None:
-        for shard in shards:
-            shard.discard()
-
-    commit = functools.partial(
-        commits.replace_checkpoint, folder, dict(zip(layouts, shards, strict=True)), index
-    )
-    return _queue_commit(contents, OrderedCommit(folder, commit, discard), prepared)
-
-
-def _queue_commit(contents: Contents, commit: OrderedCommit, prepared: After) -> WaitEvent[None]:
-    finished_at_exit(contents.engine, commit)
-    commit.ended = running.run(contents.engine, commit, name=b"save", after=prepared)
-    return commit.ended
+    mode_from = commits.prepare_folder(folder)
+    place = OrderedSave(folder)
+    files, queued = tree.begin_files(layouts, gates, not place.earlier_loads, mode_from)
+    checkpoint = commits.NewCheckpoint(folder, dict(zip(shards, files, strict=True)), index, mode_from)
+    return place.submit(tree.engine, checkpoint, gates, queued)
 
 
 def _split(sizes: dict[str, int], most_bytes: int) -> list[list[str]]:
@@ -175,20 +173,3 @@ def _split(sizes: dict[str, int], most_bytes: int) -> list[list[str]]:
         groups[-1].append(name)
         filled += nbytes
     return groups
-
-
-def _prepare(
-    contents: Contents, writes: OpBuilder, layouts: Mapping[Location, Layout]
-) -> tuple[list[PendingWrite], list[WaitEvent[None]]]:
-    """Queue the making of each file: on disk under a temporary name, or in memory for an upload."""
-    files: list[PendingWrite] = []
-    events = []
-    for location, layout in layouts.items():
-        if isinstance(location, LocalPath):
-            files.append(file := location.pending_write(layout.header))
-            contents.add_writes(writes, file, layout)
-        else:  # a Tensor is copied too, or its next write would wait for the network
-            data, copies = contents.serialise(layout)
-            files.append(location.pending_write(data))
-            events += copies
-    return files, [*events, writes.submit(None)]

@@ -1,24 +1,24 @@
 """Moves the bytes of a load, with a bounded number of batches under way at any time."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import wrap_array
+from aiotensor.cancellation import finish
 from aiotensor.dtypes import Array, as_dtype
 from aiotensor.files import decoding
-from aiotensor.files.plan import Plan, Read, is_dense, part_of
+from aiotensor.files.plan import Read, is_dense, part_of
 from aiotensor.snapshots import Memory
 from aiotensor.stores.regions import Region
 from aiotensor.stores.remote import MOST_REQUESTS
 from aiotensor.stores.sources import ByteSource
 
-Progress: TypeAlias = Callable[[int, int], object]
 Result = TypeVar("Result")
 
 _BATCH_BYTES = 16 << 20  # of the file
@@ -35,26 +35,39 @@ class _Piece(NamedTuple):
 
 
 class Transfer:
-    """Carries out the reads of a plan whose new tensors have their memory. `threads` run what blocks."""
+    """Carries out reads whose targets have their memory.
+
+    Args:
+        threads: They run what blocks.
+        report: Awaited with the bytes done and the bytes in all.
+        on_write: For targets that the caller's code can reach: called before each write. A transfer
+            that has one also waits for its writes under way before it raises.
+    """
 
     def __init__(
-        self, engine: Engine, plan: Plan, threads: Executor | None, progress: Progress | None
+        self,
+        engine: Engine,
+        reads: list[Read],
+        threads: Executor,
+        report: Callable[[int, int], Awaitable[None]] | None = None,
+        on_write: Callable[[], None] | None = None,
     ) -> None:
         self._engine = engine
-        self._plan = plan
+        self._reads = reads
         self._threads = threads
-        self._progress = progress
-        self._total = sum(read.target.size * read.entry.dtype.itemsize for read in plan.reads)
+        self._report = report
+        self._on_write = on_write
+        self._total = sum(read.target.size * read.entry.dtype.itemsize for read in reads)
         self._done = 0
         self._batches: dict[asyncio.Task[int], ByteSource] = {}
         self._writes: set[asyncio.Future[Any]] = set()  # all that may yet change a target
 
     async def run(self) -> None:
         by_file: dict[ByteSource, list[Read]] = {}
-        for read in self._plan.reads:
+        for read in self._reads:
             by_file.setdefault(read.entry.source, []).append(read)
         try:
-            self._advance(0)
+            await self._advance(0)
             for source, reads in by_file.items():
                 await self._read_file(source, sorted(reads, key=lambda read: read.region.offset))
             while self._batches:
@@ -68,8 +81,8 @@ class Transfer:
             batch.cancel()
             batch.add_done_callback(_ignore_error)
             source.close()
-        if self._plan.borrows and self._writes:  # their owner will use them as soon as the load has ended
-            await asyncio.wait(self._writes)
+        if self._on_write is not None and self._writes:
+            await finish(asyncio.wait(set(self._writes)))
 
     async def _read_file(self, source: ByteSource, reads: list[Read]) -> None:
         if source.is_suspended:
@@ -83,6 +96,7 @@ class Transfer:
                 await self._retire_one()
             self._batches[asyncio.create_task(self._read_batch(source, pieces))] = source
         for read in filter(decoding.needs_decoding, reads):
+            self._begin_writing()
             await self._step_through(decoding.decode(self._engine, read))
 
     async def _read_batch(self, source: ByteSource, pieces: list[_Piece]) -> int:
@@ -96,6 +110,7 @@ class Transfer:
             else:  # outside the limit, which the targets themselves may fill
                 buffered.append((target, np.empty(target.shape, as_dtype("load", target.dtype))))
                 source.add_read(op, wrap_array(self._engine, buffered[-1][1]), region)
+        self._begin_writing()
         await self._write(op.submit(None))
         if buffered:
             await self._write(self._on_thread(decoding.store, self._engine, buffered))
@@ -103,7 +118,11 @@ class Transfer:
 
     async def _step_through(self, steps: Iterator[int]) -> None:
         while (nbytes := await self._write(self._on_thread(next, steps, None))) is not None:
-            self._advance(nbytes)
+            await self._advance(nbytes)
+
+    def _begin_writing(self) -> None:
+        if self._on_write is not None:
+            self._on_write()
 
     def _on_thread(self, function: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
         return asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
@@ -122,12 +141,12 @@ class Transfer:
         batch = next(batch for batch in self._batches if batch.done())
         nbytes = batch.result()
         del self._batches[batch]
-        self._advance(nbytes)
+        await self._advance(nbytes)
 
-    def _advance(self, nbytes: int) -> None:
+    async def _advance(self, nbytes: int) -> None:
         self._done += nbytes
-        if self._progress is not None:
-            self._progress(self._done, self._total)
+        if self._report is not None:
+            await self._report(self._done, self._total)
 
 
 def _ignore_error(work: asyncio.Future[Any]) -> None:

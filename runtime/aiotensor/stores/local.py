@@ -13,6 +13,7 @@ from aiotensor._native.io.atomic_writer import TempFile
 from aiotensor._native.io.mapped_file import MappedFile
 from aiotensor._native.io.reader import ReadKernel, SourceFile
 from aiotensor.errors import FormatError
+from aiotensor.stores.leftovers import temporary_name
 from aiotensor.stores.regions import Region
 from aiotensor.stores.sources import ByteSource, Identity, Location
 
@@ -41,11 +42,10 @@ class LocalPath(Location):
     def open_or_list(self, guesses: Iterable[str]) -> ByteSource | list[str]:
         return os.listdir(self.name) if os.path.isdir(self.name) else self.open()
 
-    def pending_write(self, data: bytes) -> TempFile:
-        """As a kernel, the result appends tensors to `data`."""
-        return TempFile(
-            os.fsencode(self.identity.path), f".aiotensor-{os.urandom(8).hex()}.tmp".encode(), data
-        )
+    def pending_write(self, data: bytes, mode_from: str | None = None) -> TempFile:
+        """As a kernel, the result appends tensors to `data`. It has the permissions of the old file."""
+        target = os.fsencode(self.identity.path)
+        return TempFile(target, temporary_name().encode(), data, os.fsencode(mode_from or target))
 
     def remove(self) -> None:
         os.unlink(self.name)

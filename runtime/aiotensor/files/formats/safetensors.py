@@ -18,6 +18,7 @@ from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, check_table_si
 _LENGTH_BYTES = 8
 _DATA_ALIGNMENT = 64
 METADATA = "__metadata__"
+_MOST_UNTRUSTED_VALUES = 1_000_000  # parsed, a JSON value of 3 bytes may take 100
 
 _DTYPE_NAMES = {
     "BOOL": "bool",
@@ -90,6 +91,11 @@ def read_header(source: ByteSource) -> Header:
             f"{path} is truncated: it has {source.size} bytes, and its header needs {data_offset}"
         )
     text = source.read(_LENGTH_BYTES, length)
+    if source.location is None and (count := sum(map(text.count, b",[{"))) > _MOST_UNTRUSTED_VALUES:
+        raise FormatError(
+            f"{path}: its header has some {count} values, over the limit of {_MOST_UNTRUSTED_VALUES} for "
+            "bytes in memory. If you trust them, write them to a file and load that"
+        )
     try:
         tensors = parse_object(text.decode())
     except ValueError as error:

@@ -1,7 +1,6 @@
 """Sharded checkpoints: an index file says which safetensors file beside it holds each tensor."""
 
 import json
-import logging
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from aiotensor.files.formats import safetensors
 from aiotensor.files.formats.json_header import parse_object
 from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
 from aiotensor.stores.remote import MOST_REQUESTS
-from aiotensor.stores.sources import ByteSource, Location, check_table_size
+from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, Location, check_table_size
+from aiotensor.threads import map_on_threads
 
 # What `from_pretrained` looks for, in its order: that of transformers, then that of diffusers.
 SINGLE_NAME = "model.safetensors"
@@ -34,25 +34,17 @@ _VARIANT = re.compile(  # such as fp16
     re.IGNORECASE,
 )
 
-_logger = logging.getLogger("aiotensor")
-
 
 def find_checkpoint(folder: str, listed: Iterable[str]) -> str:
     """Which of the files in a folder to load."""
     files = sorted(name for name in listed if not name.startswith("."))
-    groups = ([name for name in files if name.lower().endswith(suffix)] for suffix in _BY_PREFERENCE)
-    found = next(filter(None, groups), [])
-    if len(found) == 1 and not _ONE_OF_SEVERAL.search(found[0]):
-        if found[0] == INDEX_NAME and SINGLE_NAME in files:
-            _logger.warning(
-                "%s has both %s, which is loaded, and %s, which from_pretrained would read. One may be left "
-                "from an older save: delete it, or pass the path of the one to load",
-                folder, INDEX_NAME, SINGLE_NAME,
-            )  # fmt: skip
-        return found[0]
     for name in STANDARD_NAMES:
         if name in files:
             return name
+    groups = ([name for name in files if name.lower().endswith(suffix)] for suffix in _BY_PREFERENCE)
+    found = next(filter(None, groups), [])
+    if len(found) == 1 and not _ONE_OF_SEVERAL.search(found[0]):
+        return found[0]
     variants = list(filter(_VARIANT.fullmatch, files))
     if len(variants) == 1:
         return variants[0]
@@ -73,6 +65,10 @@ class Index:
     metadata: dict[str, Any]
 
     @property
+    def files(self) -> Collection[str]:
+        return self.shard_of.values()
+
+    @property
     def names(self) -> Collection[str]:
         return self.shard_of
 
@@ -81,13 +77,8 @@ class Index:
         wanted: dict[str, list[str]] = {}
         for name in names:
             wanted.setdefault(self.shard_of[name], []).append(name)
-        if self.location.is_remote:
-            from concurrent.futures import ThreadPoolExecutor
-
-            with ThreadPoolExecutor(MOST_REQUESTS, "aiotensor load") as threads:
-                shards = list(threads.map(self._read_shard, wanted, wanted.values()))
-        else:
-            shards = list(map(self._read_shard, wanted, wanted.values()))
+        threads = MOST_REQUESTS if self.location.is_remote else 1
+        shards = map_on_threads(lambda shard: self._read_shard(shard, wanted[shard]), list(wanted), threads)
         found = {entry.name: entry for entries in shards for entry in entries}
         return [found[name] for name in names]
 
@@ -134,8 +125,14 @@ def parse_index(location: Location, text: bytes) -> Index:
     return Index(location, weight_map, metadata if isinstance(metadata, dict) else {})
 
 
-def encode_index(shard_of: Mapping[str, str], metadata: Mapping[str, Any]) -> bytes:
-    return json.dumps({"metadata": metadata, "weight_map": shard_of}, indent=2).encode() + b"\n"
+def encode_index(metadata: Mapping[str, Any], **tables: Any) -> bytes:
+    text = json.dumps({"metadata": metadata, **tables}, indent=2).encode() + b"\n"
+    if len(text) > MAX_TABLE_BYTES:
+        raise ValueError(
+            f"save: the index would take {len(text)} bytes, over the limit of {MAX_TABLE_BYTES}; "
+            "keep long texts and lists as arrays"
+        )
+    return text
 
 
 def _check_shard_name(index: str, shard: str) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from aiotensor.files.entries import Contents
+from aiotensor.files.entries import TableOfContents
 from aiotensor.files.formats import npy, npz, safetensors, sharded_index
 from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
 from aiotensor.stores.sources import ByteSource
@@ -13,7 +13,7 @@ from aiotensor.stores.sources import ByteSource
 class Format(NamedTuple):
     name: re.Pattern[str]  # found in the file's name, in lower case
     signature: re.Pattern[bytes] | None  # matches the file's start
-    read: Callable[[ByteSource], Contents]
+    read: Callable[[ByteSource], TableOfContents]
 
 
 NPY = Format(re.compile(r"\.npy\Z"), re.compile(rb"\x93NUMPY"), npy.read_array)
@@ -30,7 +30,7 @@ def format_named(path: str) -> Format | None:
     return next((format for format in FORMATS if format.name.search(path.lower())), None)
 
 
-def read_contents(source: ByteSource) -> Contents:
+def read_contents(source: ByteSource) -> TableOfContents:
     """The header of a file. Its name picks the format, or else its first bytes do."""
     start = source.read(0, SAMPLE_BYTES)
     if source.location is None:
