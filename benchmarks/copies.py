@@ -173,6 +173,31 @@ async def large(rt: at.Runtime, pool: ThreadPoolExecutor) -> list[Row]:
     ]
 
 
+async def from_an_array(rt: at.Runtime) -> Row:
+    to, source = aligned(64 * MIB, 0), aligned(64 * MIB, 7)
+    wrapped = "rt.tensor(rt.wrap(array))"
+
+    def ours(given: np.ndarray | at.Tensor) -> Trial:
+        async def trial() -> float:
+            started = perf_counter()
+            tensor = rt.tensor(given)
+            seconds = perf_counter() - started
+            await check_tensor(tensor)
+            return seconds
+
+        return trial
+
+    def numpy() -> float:
+        started = perf_counter()
+        np.copyto(to, source)
+        seconds = perf_counter() - started
+        check_and_clear(to)
+        return seconds
+
+    timings = await race({OURS: ours(source), "np.copyto": numpy, wrapped: ours(rt.wrap(source))}, 15)
+    return Row("how long rt.tensor(array) of 64 MiB holds the loop", timings, 1, set_aside(timings, wrapped))
+
+
 async def measure() -> list[Row]:
     async with at.Runtime("cpu") as rt:
         with ThreadPoolExecutor(rt.workers) as pool:
@@ -180,6 +205,7 @@ async def measure() -> list[Row]:
                 await one_at_a_time(rt, pool, 4 * KIB, 30),
                 await one_at_a_time(rt, pool, 256 * KIB, 3),
                 await gated(rt, pool),
+                await from_an_array(rt),
                 *await large(rt, pool),
             ]
 

@@ -37,7 +37,7 @@ async def one_round(rt: at.Runtime, array: np.ndarray, file: Path, figures: dict
         return result
 
     tensor = await timed("zeros, in fresh memory", lambda: rt.zeros(array.shape, "uint8"))
-    await timed("copy_from an array", lambda: tensor.copy_from(array))
+    await timed("copy_from a wrapped array", lambda: tensor.copy_from(rt.wrap(array)))
     await timed("to_device, giving up the host copy", lambda: tensor.to_device(keep_host=False))
     copies = [await timed("clone", tensor.clone)]
     await timed("clear", tensor.clear)

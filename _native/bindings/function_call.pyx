@@ -153,7 +153,7 @@ cdef class FunctionCall(Body):
 
     cdef Failure* fail_changed(self, Job* job, Failure* failure) except NULL:
         cdef Access access
-        for number in self.function.changed:
+        for number in getattr(self.function, "changed", ()):
             access = self.accesses[self.given[number][0]]
             lock()
             for range in access.footprint.ranges:

@@ -38,7 +38,9 @@ def test_every_dtype_goes_to_torch_and_back_at_one_address(rt, dtype):
     for shape in SHAPES:
         given = sample(dtype, shape)
         tensor = rt.tensor(given).wait()
-        theirs = torch.from_dlpack(tensor)
+        theirs = rt.run(lambda array: array, tensor, framework="torch").wait()
+        if torch.__version__ >= "2.13" or "float8" not in dtype.name:
+            assert torch.from_dlpack(tensor).dtype == theirs.dtype
         assert (theirs.dtype, theirs.shape) == (getattr(torch, dtype.name), shape)
         assert theirs.tolist() == given.tolist()
         back = rt.wrap(theirs)
@@ -102,7 +104,7 @@ def test_dtypes_of_both_are_taken_wherever_a_dtype_is(rt):
                 at.TensorArray(rt, 1, theirs),
             ]
             assert {each.dtype for each in made} == {dtype}
-    for unknown in torch.qint8, torch.complex32, torch.float4_e2m1fn_x2:
+    for unknown in torch.qint8, torch.complex32, getattr(torch, "float4_e2m1fn_x2", torch.bits8):
         with pytest.raises(TypeError, match="empty: "):
             rt.empty(1, unknown)
 
@@ -201,4 +203,5 @@ def test_mixing_up_the_two_kinds_of_tensor_says_which_is_which(rt):
         torch.nn.Linear(2, 2)(ours)
     with pytest.raises(TypeError, match="is a torch.Tensor, not an at.Tensor"):
         ours.assign(torch.zeros(2))
-    assert torch.as_tensor(ours).tolist() == [0, 0]
+    if torch.__version__ >= "2.13":  # 2.5 takes it for a sequence
+        assert torch.as_tensor(ours).tolist() == [0, 0]

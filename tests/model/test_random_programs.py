@@ -3,11 +3,24 @@
 import asyncio
 import math
 import random
+from contextlib import contextmanager
 
+import anyio
 import numpy as np
 import pytest
 
+import aiotensor as at
+from tests.ipc.channels import connected
+
 DTYPES = [np.dtype(name) for name in ("uint8", "int16", "uint32", "int64")]
+
+
+@contextmanager
+def refilled(values):
+    """A copy of `values`, which gets others as soon as the block has made its call."""
+    source = values.copy()
+    yield source
+    source += 1
 
 
 class Program:
@@ -27,7 +40,8 @@ class Program:
 
     def new_pair(self):
         model = self.values.integers(0, 256, self.nbytes, np.uint8)
-        return self.rt.tensor(model.copy(), on_device=self.coin()), model
+        with refilled(model) as source:
+            return self.rt.tensor(source, on_device=self.coin()), model
 
     def gate(self):
         if self.coin(0.75):
@@ -116,7 +130,8 @@ class Program:
         other, values = self.strided(model.shape, model)
         axis = self.random.randrange(model.ndim)
         if values.dtype == model.dtype:
-            joined = self.rt.concatenate([tensor, values.copy(), other], axis, on_device=self.coin())
+            with refilled(values) as array:
+                joined = self.rt.concatenate([tensor, array, other], axis, on_device=self.coin())
             self.reads.append((joined.numpy(), np.concatenate([model, values, values], axis)))
 
     def copy_through_a_wrap(self):
@@ -165,8 +180,16 @@ class Program:
     def write(self):
         tensor, model = self.any_view()
         values = self.values.integers(0, 100, model.shape, self.random.choice(DTYPES))
-        model[:] = values = values[::-1] if self.coin() else values
-        tensor.copy_from(values, after=self.gate())
+        with refilled(values) as source:
+            model[:] = source = source[::-1] if self.coin() else source
+            tensor.copy_from(source, after=self.gate())
+
+    def stack(self):
+        tensor, model = self.any_view()
+        with refilled(model) as array:
+            samples = [array, self.random.choice([array, tensor])]
+            stacked = self.rt.stack(samples, on_device=self.coin(), after=self.gate())
+        self.reads.append((stacked.numpy(), np.stack([model, model])))
 
     def sync(self):
         tensor, _ = self.any_view()
@@ -212,15 +235,22 @@ class Program:
             self.tasks.append(task)
             model += write
 
-    async def run(self, length):
+    def calls(self):
         calls = [self.fill, self.copy, self.copy, self.copy_rows, self.write, self.read, self.replace]
-        calls += [self.sync, self.open_gate] * 2
+        calls += [self.sync, self.open_gate] * 2 + [self.stack]
         if self.longest:
             calls += [self.copy_strided, self.copy_along_an_axis, self.compute] * 2
             calls += [self.copy_many_rows, self.convert, self.concatenate, self.copy_through_a_wrap]
+        return calls
+
+    def waits(self):
+        return [self.lease]
+
+    async def run(self, length):
+        calls, waits = self.calls(), self.waits()
         for _ in range(length):
             if self.coin(0.1):
-                await self.lease()
+                await self.random.choice(waits)()
             else:
                 self.random.choice(calls)()
         while self.gates:
@@ -231,6 +261,91 @@ class Program:
         for tensor, model in self.pairs:
             assert np.array_equal(await tensor.numpy(), model)
             assert np.array_equal(np.asarray(await tensor.to_host()), model)
+
+
+class ProgramWithFiles(Program):
+    """It also saves and loads one path, and serialises and sends. None of those is awaited until the end."""
+
+    def __init__(self, rt, seed, nbytes, path, sender):
+        super().__init__(rt, seed, nbytes, longest=5)
+        self.path, self.sender = path, sender
+        self.sent = []
+        self.save()
+
+    @contextmanager
+    def tensor_or_array(self):
+        tensor, model = self.any_view()
+        with refilled(model) as array:
+            yield self.random.choice([tensor, array]), model.copy()
+
+    def save(self):
+        tensor, model = self.random.choice(self.pairs)
+        self.stored = model.copy()
+        with refilled(model) as array:
+            source = self.random.choice([tensor, array])
+            self.tasks.append(at.save(self.path, {"x": source}, rt=self.rt, after=self.gate()))
+
+    def load(self):
+        async def values(loading):
+            return (await loading)["x"]
+
+        loading = at.load(self.rt, self.path, framework="numpy")
+        self.reads.append((asyncio.create_task(values(loading)), self.stored))
+
+    def load_into(self):
+        tensor, model = self.random.choice(self.pairs)
+        self.tasks.append(asyncio.create_task(at.load(self.rt, self.path, into={"x": tensor})))
+        model[:] = self.stored
+
+    def dump(self):
+        async def values(dumping):
+            return await at.loads(self.rt, await dumping, framework="numpy")
+
+        with self.tensor_or_array() as (source, model):
+            self.reads.append((asyncio.create_task(values(at.dumps(source))), model))
+
+    def send(self):
+        with self.tensor_or_array() as (source, model):
+            self.tasks.append(asyncio.create_task(self.sender.send(source)))
+        self.sent.append(model)
+
+    async def cancel_a_load(self):
+        """Its array has the old values or the new, and keeps whichever it has once the scope is left."""
+        array = np.zeros(self.nbytes, np.uint8)
+        with anyio.CancelScope() as scope:
+            loop = asyncio.get_running_loop()
+            loop.call_later(self.random.choice([0, 0.001, 0.002]), scope.cancel)
+            await at.load(self.rt, self.path, into={"x": array})
+        assert not array.any() or np.array_equal(array, self.stored)
+        array[:] = 7
+        self.reads.append((asyncio.create_task(asyncio.sleep(0, array)), np.full(self.nbytes, 7)))
+
+    async def cancel_a_send_and_a_lease(self):
+        (tensor, _), hold = self.any_view(), self.rt.event()
+        with anyio.CancelScope() as scope:
+            scope.cancel()
+            try:
+                await self.sender.send([tensor, self.rt.zeros(1, after=hold)])
+            finally:
+                async with tensor.on_host(write=True, after=hold) as array:
+                    array += 1
+        hold.set_result(None)
+
+    def calls(self):
+        return super().calls() + [self.save, self.load, self.load_into, self.dump, self.send] * 2
+
+    def waits(self):
+        return [self.lease, self.cancel_a_load, self.cancel_a_send_and_a_lease]
+
+
+@pytest.mark.parametrize(("nbytes", "seeds"), [(512, 6), (600 << 10, 2)], ids=["small", "large"])
+async def test_files_messages_and_cancelled_scopes(rt, tmp_path, nbytes, seeds):
+    async with connected(rt) as (sender, receiver):
+        for seed in range(seeds):
+            program = ProgramWithFiles(rt, seed, nbytes, tmp_path / "x.safetensors", sender)
+            await program.run(60)
+            for expected in program.sent:
+                assert np.array_equal(await receiver.receive("numpy"), expected)
 
 
 @pytest.mark.parametrize("first_seed", range(0, 200, 50))

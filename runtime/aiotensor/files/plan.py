@@ -101,7 +101,12 @@ class LoadPlan:
 
     def _as_given(self, leaf: trees.Leaf) -> _Given:
         operation, engine = self._request.operation, self._engine
-        target = memory_of(operation, engine, leaf, "into")
+        view = getattr(leaf.array, "_view", None)  # a held one may have been freed since the call
+        target = (
+            view
+            if view is not None and id(view) in self._held
+            else memory_of(operation, engine, leaf, "into")
+        )
         identity = identity_of(leaf.array, target)
         if problem := _why_not_writable(leaf.array, target):
             raise TypeError(

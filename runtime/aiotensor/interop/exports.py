@@ -9,7 +9,7 @@ from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, allocate, wrap_address, wrap_array
 from aiotensor.arguments import as_integer
-from aiotensor.dtypes import DLPACK_ELEMENTS, Array
+from aiotensor.dtypes import DLPACK_ELEMENTS, Array, Element
 from aiotensor.events import WaitEvent
 from aiotensor.interop.streams import CPU, CUDA
 
@@ -95,11 +95,13 @@ def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, co
     return to_capsule(export, view.shape, strides, element, device_of(view, on_device), versioned, bool(copy))
 
 
-def plain_capsule(view: View, export: Export, on_device: bool) -> object:
+def plain_capsule(view: View, export: Export, on_device: bool, element: Element | None = None) -> object:
     """A capsule for PyTorch, which ignores a versioned one's flags, and before 2.9 refuses it."""
     strides = None if view.is_contiguous else view.strides
     device = view.engine.dlpack_device if on_device else CPU
-    return to_capsule(export, view.shape, strides, DLPACK_ELEMENTS[view.dtype], device, False, False)
+    return to_capsule(
+        export, view.shape, strides, element or DLPACK_ELEMENTS[view.dtype], device, False, False
+    )
 
 
 def downloaded_capsule(view: View, max_version: Any) -> object:

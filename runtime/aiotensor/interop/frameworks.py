@@ -17,6 +17,7 @@ import numpy as np
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.view import View
+from aiotensor.dtypes import DLPACK_ELEMENTS
 from aiotensor.interop import exports
 from aiotensor.interop.streams import CPU, CUDA, LEGACY_STREAM, PER_THREAD_STREAM
 from aiotensor.threads import ThreadPool
@@ -141,13 +142,21 @@ class _Torch(Framework):
         return stream.cuda_stream, stream
 
     def _array(self, view: View, export: Export, on_device: bool) -> Any:
-        return self._library.from_dlpack(exports.plain_capsule(view, export, on_device))
+        torch = self._library
+        if view.itemsize > 1 or view.dtype.isbuiltin == 1:
+            return torch.from_dlpack(exports.plain_capsule(view, export, on_device))
+        if not hasattr(torch, view.dtype.name):
+            raise TypeError(
+                f"PyTorch {torch.__version__} has no {view.dtype}; convert it with astype() first"
+            )
+        # Older PyTorch has float8 types, but no DLPack code for them.
+        as_bytes = exports.plain_capsule(view, export, on_device, DLPACK_ELEMENTS[np.dtype(np.uint8)])
+        return torch.from_dlpack(as_bytes).view(getattr(torch, view.dtype.name))
 
     def adopter(self, engine: Engine) -> Callable[[View], Any]:
         if engine.has_streams:
             return self.adopt
-        from_dlpack = self._library.from_dlpack
-        return lambda view: from_dlpack(exports.plain_capsule(view, view.take_over(), False))
+        return lambda view: self._array(view, view.take_over(), False)
 
     def run(self, engine: Engine, function: Callable[[Any], Any], argument: Any) -> Any:
         cuda = self._library.cuda

@@ -76,10 +76,17 @@ def _strides_problem(array: Array | ImportedTensor | View, itemsize: int, least:
 
 
 def _import(operation: str, engine: Engine, producer: Any) -> Array | View:
+    dtype = None
+    if is_torch_tensor(producer) and producer.itemsize == 1 and producer.is_floating_point():
+        # Older PyTorch has float8 types, but no DLPack code for them.
+        dtype = as_dtype(operation, producer.dtype)
+        guard_of_tensor(operation, producer)
+        producer = producer.view(sys.modules["torch"].uint8)
     imported = _consume(operation, producer)
     if type(producer).__module__.startswith("jax"):  # immutable, though its legacy capsule cannot say so
         imported.read_only = True
-    dtype = from_dlpack_element(operation, imported.element)
+    if dtype is None:
+        dtype = from_dlpack_element(operation, imported.element)
     kind = imported.device[0]
     if kind == _MANAGED and engine.dlpack_device[0] != CUDA:
         # The host can read it too, but this runtime has no stream on which to wait for its kernels.
