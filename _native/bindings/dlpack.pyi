@@ -13,6 +13,7 @@ def to_capsule(
     device: tuple[int, int],
     versioned: bool,
     copied: bool,
+    stream: int = 0,
 ) -> object: ...
 
 @disjoint_base

@@ -6,7 +6,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libcpp.unordered_set cimport unordered_set
 from libcpp.vector cimport vector
 
-from aiotensor._native.bindings.export cimport Export, drop_exported, hold_exported
+from aiotensor._native.bindings.export cimport Export, drop_exported, fence_now, hold_exported
 from aiotensor._native.core.threads cimport lock, unlock
 from aiotensor._native.memory.buffers cimport Buffer
 
@@ -61,6 +61,7 @@ cdef cppclass CapsuleContext:
     vector[int64_t] extents  # the shape, then the strides
     Buffer* buffer
     size_t serial
+    size_t stream
 
 
 # A consumer that fails may call the deleter and yet leave the capsule marked as unused, as PyTorch does for a
@@ -73,6 +74,8 @@ cdef void delete_context(CapsuleContext* context) noexcept nogil:
     lock()
     live_contexts.erase(context.serial)
     unlock()
+    if context.stream:
+        fence_now(context.buffer, context.stream)
     drop_exported(context.buffer)
     del context
 
@@ -100,9 +103,12 @@ cdef void delete_unconsumed(PyObject* capsule) noexcept:
 
 def to_capsule(
     Export export not None, tuple shape, tuple strides, tuple element, tuple device, bint versioned,
-    bint copied,
+    bint copied, size_t stream=0,
 ):
-    """`strides` are in bytes, or None for a contiguous array."""
+    """`strides` are in bytes, or None for a contiguous array.
+
+    The block will wait for what `stream`, unless it is 0, has queued when the consumer lets go.
+    """
     global last_serial
     cdef DLTensor tensor
     cdef vector[int64_t] extents = vector[int64_t](2 * len(shape) + 1)
@@ -125,6 +131,7 @@ def to_capsule(
 
     cdef CapsuleContext* context = new CapsuleContext()
     context.extents.swap(extents)
+    context.stream = stream
     tensor.shape = context.extents.data()
     tensor.strides = tensor.shape + tensor.ndim
     lock()

@@ -4,11 +4,11 @@ cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uintptr_t
 
 from aiotensor._native.core.deferred_release cimport drain_releases
 from aiotensor._native.core.graph cimport advance_and_unlock
-from aiotensor._native.core.threads cimport lock, unlock
+from aiotensor._native.core.threads cimport generation, lock, stopping, unlock
+from aiotensor._native.devices.device cimport Device
 from aiotensor._native.memory.accounts cimport StreamUse
 from aiotensor._native.memory.buffers cimport pointer_to, release_buffer, retain_buffer
 
@@ -31,9 +31,38 @@ cdef inline bint can_be_fenced(Buffer* buffer) noexcept nogil:
     return buffer.block != NULL and buffer.memory.device.fence != NULL
 
 
+cdef void* take_event(Buffer* buffer, uintptr_t stream) noexcept nogil:
+    cdef size_t index
+    cdef StreamUse use
+    for index in range(buffer.streams.size()):
+        use = buffer.streams[index]
+        if use.stream == stream and use.event != NULL:
+            buffer.streams.erase(buffer.streams.begin() + index)
+            return use.event
+    return NULL
+
+
+cdef void fence_now(Buffer* buffer, uintptr_t stream) noexcept nogil:
+    lock()
+    if buffer.memory.generation != generation() or stopping() or not can_be_fenced(buffer):
+        unlock()
+        return
+    cdef void* earlier = take_event(buffer, stream)  # the new one covers it, so events do not pile up
+    unlock()
+    cdef Device* device = buffer.memory.device  # which stays for as long as the block does
+    cdef StreamUse use = StreamUse(stream, NULL, NULL)
+    if earlier != NULL:
+        device.drop_event(device, earlier)
+    failure = device.record_event(device, stream, &use.event)
+    del failure  # it may be capturing, and then the fence is taken when the block is released
+    lock()
+    buffer.streams.push_back(use)
+    unlock()
+
+
 @cython.no_gc
 cdef class Export:
-    """Whoever hands it to a library that may queue device work on it must ask for one of the two fences."""
+    """Whoever hands it to a library that may queue device work on it must name that work's streams."""
 
     def __dealloc__(self):
         if self.buffer != NULL:
@@ -44,22 +73,18 @@ cdef class Export:
         cdef char* start = pointer_to(self.buffer, self.start) if self.nbytes else <char*>self.buffer
         PyBuffer_FillInfo(view, self, start, self.nbytes, self.read_only, flags)
 
-    cpdef fence_device(self):
-        """Keep the block from being reused until all the device's work, as of its release, has ended."""
-        self.fences_device = True
-        lock()
-        self.buffer.needs_device_fence = can_be_fenced(self.buffer)
-        unlock()
+    cpdef fence_stream(self, uintptr_t stream, owner):
+        """Keep the block from being reused until the stream's work, as of its release, has ended.
 
-    def fence_stream(self, uintptr_t stream, owner):
-        """The same for the work of one stream, which lasts as long as `owner` does."""
+        0 is the default stream. `owner` is kept until then, so that the stream is not destroyed.
+        """
         lock()
         cdef bint is_needed = can_be_fenced(self.buffer)
         for use in self.buffer.streams:
-            is_needed &= use.stream != stream
+            is_needed &= use.stream != stream or use.event != NULL
         if is_needed:
             Py_INCREF(owner)
-            self.buffer.streams.push_back(StreamUse(stream, <PyObject*>owner))
+            self.buffer.streams.push_back(StreamUse(stream, <PyObject*>owner, NULL))
         unlock()
 
     @property

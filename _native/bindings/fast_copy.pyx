@@ -80,5 +80,5 @@ def copy_plainly(View target not None, View source not None, after, value):
     specs.push_back(CopySpec(plain_copy(), written, read, 0, nbytes))
     _gates = target.engine.begin(&call, "copy_from", after)
     lock()
-    submit_copies(&call, specs, NULL, False)
+    submit_copies(&call, specs, NULL)
     return target.engine.finish(&call, value)

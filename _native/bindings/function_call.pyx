@@ -18,7 +18,8 @@ from aiotensor._native.core.failure cimport Failure, share_failure
 from aiotensor._native.core.graph cimport OPERATION, Node, release, retain, satisfy
 from aiotensor._native.core.threads cimport lock, unlock
 from aiotensor._native.devices.device cimport DEVICE, HOST
-from aiotensor._native.executor.lanes cimport Job, mark_keeper
+from aiotensor._native.executor.lanes cimport Job
+from aiotensor._native.memory.accounts cimport this_thread
 from aiotensor._native.memory.buffers cimport Buffer
 from aiotensor._native.scheduler.footprint cimport merge_ranges
 from aiotensor._native.scheduler.scheduler cimport Call
@@ -129,7 +130,6 @@ cdef class FunctionCall(Body):
         if call.node != NULL:
             Py_INCREF(self)
             job.borrowed = <PyObject*>self
-            mark_keeper(job)
             satisfy(job)
         cdef WaitEvent event = self.engine.finish(&call, outcome)
         event.value_is_due = True
@@ -164,6 +164,9 @@ cdef class FunctionCall(Body):
 
     cdef Failure* execute(self, Job* job) except? NULL:
         cdef list holds = []
+        lock()
+        job.thread = this_thread()
+        unlock()
         try:
             # With these, the function gets DeadlockError where it would wait for itself.
             holds.append(begin_hold(job, NULL, Range(0, 0), False))

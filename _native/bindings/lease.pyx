@@ -173,7 +173,7 @@ cdef class LeaseHandle:
         if buffer == NULL:  # the runtime was closed, or its device lost, since the lease opened
             self.view.engine.check(first.name)
         export = export_of(buffer, range.begin, range.end - range.begin, not first.writes)
-        export.fence_device()
+        export.fence_stream(0, None)
         self.holds = []
         for node in self.nodes:
             self.holds.append(begin_hold(node, self.view.storage, node.range, node.writes))

@@ -14,7 +14,6 @@ cdef class OpBuilder:
     cdef vector[CopySpec] specs
     cdef list views  # kept until it is submitted
     cdef list borrowed  # kept until the job has ended
-    cdef bint is_keeper  # one of those may hold an export
     cdef dict stand_ins  # for each strided target that is written as if contiguous, its stage; or None
 
     cpdef copy(self, target, source, size_t start=*)

@@ -9,7 +9,6 @@ from libcpp.vector cimport vector
 
 from aiotensor._native.aio.deadlock cimport anyone_holds, check_access
 from aiotensor._native.aio.wait_event cimport WaitEvent
-from aiotensor._native.bindings.array_owner cimport owner_of
 from aiotensor._native.bindings.engine cimport as_gates
 from aiotensor._native.bindings.host_kernels cimport converting, filling, is_memmap, packing
 from aiotensor._native.bindings.index cimport Index
@@ -92,11 +91,6 @@ cdef bint are_other_rows(View target, View source, Picks picks) except -1:
     return not picks.target.meets(picks.source)
 
 
-cdef bint may_hold_an_export(array) except -1:
-    owner = owner_of(array)
-    return owner is not None and type(owner) is not bytes
-
-
 cdef inline bint is_strided(source) noexcept:
     return type(source) is View and not (<View>source).is_contiguous
 
@@ -172,7 +166,6 @@ cdef class OpBuilder:
 
     cdef Operand borrow(self, array, char* data) except *:
         self.borrowed.append(array)
-        self.is_keeper |= may_hold_an_export(array)
         return Operand(NULL, <size_t>data)
 
     cdef bint needs_stage(self, View target, source, size_t itemsize) except -1:
@@ -255,7 +248,6 @@ cdef class OpBuilder:
                 read = self.borrow(source, extent.data)
             else:
                 owner = packing(dtype, source)
-                self.is_keeper |= may_hold_an_export(source)
         if owner is None:
             self.specs.push_back(CopySpec(plain_copy(is_memmap(source)), written, read, 0, source.nbytes))
         else:
@@ -367,7 +359,6 @@ cdef class OpBuilder:
         if target is not None and not target.is_contiguous:
             target = self.stand_in(target, count * owner.kernel.target_size == target.nbytes)
         self.borrowed.append(owner)
-        self.is_keeper = True
         self.specs.push_back(
             CopySpec(owner.kernel, self.operand(target, True), self.operand(source, False), position, count)
         )
@@ -432,7 +423,7 @@ cdef object submit_op(OpBuilder op, value, bint only_if_free, bint only_if_ready
     cdef PyObject* borrowed = <PyObject*>op.borrowed if op.borrowed else NULL
     lock()
     if not only_if_ready or check_open(&call) and can_start(&call, op.specs):
-        submit_copies(&call, op.specs, borrowed, op.is_keeper)
+        submit_copies(&call, op.specs, borrowed)
     cdef bint submitted = call.node != NULL
     if submitted and borrowed != NULL:
         Py_INCREF(op.borrowed)

@@ -296,9 +296,9 @@ cdef class View:
         return "the values are on the device" if obstacle == STALE else "it has no host memory yet"
 
     def export(self, bytes name, bint on_device):
-        """The bytes of one side, which must be current now, for anybody to use on any stream."""
+        """The bytes of one side, which must be current now, for anybody to use on the default stream."""
         cdef Export export = self.unfenced_export(name, on_device)
-        export.fence_device()
+        export.fence_stream(0, None)
         return export
 
     def take_over(self):

@@ -15,6 +15,7 @@ cdef enum:
     SUPPLY = 2  # its failure only if it did not deliver, and then the later node cannot run at all
     AS_OWN = 4  # with either: the later node reports that failure as the earlier one does
     QUEUED = 8  # the graph's own: the later node counts this edge in `unmet_queued`
+    SHORT_OF_MEMORY = 16  # the graph's own: it counts this edge in `shortages`
 
 
 cdef enum Role:
@@ -89,6 +90,7 @@ cdef cppclass Node:
     Role role
     Trigger trigger
     uintptr_t caller  # the task or thread that submitted it, if it may need memory
+    unsigned long thread  # the one that made a request for memory, or that is running a Python function
     const char* origin  # the line that submitted it, in asyncio's debug mode
     Node* blocker  # NULL except during a search for what something waits for
 
@@ -98,6 +100,11 @@ cdef cppclass Node:
     size_t unmet_queued  # how many of `unmet` are queued; counted only while it has `on_queued`
     vector[NodePointer] points_ahead  # their points
 
+    # A request that waits at a limit is *short of memory*, and so is all that follows it, until it has ended.
+    size_t shortages  # how many of `unmet` are short; 1 in such a request
+    size_t short_inputs  # how many of those are not requests
+
+    NodeHook on_inputs_supplied  # runs when `short_inputs` falls to 0
     NodeHook on_queued  # runs when all that is unmet is queued
     NodeHook on_ready  # runs when nothing is unmet; if NULL, the node then ends
     NodeHook on_end

@@ -8,6 +8,7 @@ from aiotensor._native.core.threads cimport python_waiters, unlock
 # A queue rather than recursion, so that a long chain cannot overflow the stack.
 cdef deque[NodePointer]* ready = new deque[NodePointer]()
 cdef deque[NodePointer]* behind_streams = new deque[NodePointer]()
+cdef deque[NodePointer]* no_longer_short = new deque[NodePointer]()
 cdef uint64_t last_sequence = 0
 
 
@@ -57,6 +58,7 @@ cdef void pass_outcome(Node* node, Node* earlier, int passes) noexcept nogil:
 cdef void depend(Node* node, Node* earlier, int passes) noexcept nogil:
     if earlier == NULL or earlier == node:
         return
+    passes &= ~<int>SHORT_OF_MEMORY  # it may have been copied from another edge
     if earlier.ended.load():
         pass_outcome(node, earlier, passes)
     elif not earlier.dependents.empty() and earlier.dependents.back().node == node:
@@ -67,6 +69,33 @@ cdef void depend(Node* node, Node* earlier, int passes) noexcept nogil:
         node.unmet += 1
         if earlier.stream_point != NULL:
             count_queued(earlier, &earlier.dependents.back())
+        if earlier.shortages:
+            count_shortage(earlier, &earlier.dependents.back())
+
+
+cdef void count_shortage(Node* earlier, Edge* edge) noexcept nogil:
+    edge.passes |= SHORT_OF_MEMORY
+    edge.node.shortages += 1
+    edge.node.short_inputs += earlier.role != ALLOCATION
+
+
+cdef void end_shortages(Node* earlier) noexcept nogil:
+    """Tell the nodes that follow `earlier` that it no longer waits for memory."""
+    cdef size_t index
+    cdef Node* node
+    for index in range(earlier.dependents.size()):
+        edge = &earlier.dependents[index]
+        if not edge.passes & SHORT_OF_MEMORY:
+            continue
+        edge.passes &= ~<int>SHORT_OF_MEMORY
+        node = edge.node
+        node.shortages -= 1
+        if node.shortages == 0:
+            no_longer_short.push_back(retain_weak(node))
+        if earlier.role != ALLOCATION:
+            node.short_inputs -= 1
+            if node.short_inputs == 0 and node.on_inputs_supplied != NULL:
+                node.on_inputs_supplied(node)
 
 
 cdef void count_queued(Node* earlier, Edge* edge) noexcept nogil:
@@ -173,6 +202,7 @@ cdef void end(Node* node) noexcept nogil:
         node.on_end(node)
     unregister_node(node)
     node.ended.store(True)
+    end_shortages(node)
 
     cdef vector[Edge] dependents
     dependents.swap(node.dependents)
@@ -197,7 +227,12 @@ cdef void end(Node* node) noexcept nogil:
 cdef void advance() noexcept nogil:
     cdef Node* node
     while True:
-        if not ready.empty():
+        if not no_longer_short.empty():
+            node = no_longer_short.front()
+            no_longer_short.pop_front()
+            end_shortages(node)
+            release_weak(node)
+        elif not ready.empty():
             node = ready.front()
             ready.pop_front()
             if node.on_ready != NULL:

@@ -8,6 +8,7 @@ from posix.unistd cimport usleep
 from aiotensor._native.core.failure cimport BAD_VALUE, Failure, new_failure
 from aiotensor._native.core.threads cimport now, relax
 from aiotensor._native.devices.cuda_driver cimport (
+    ERROR_CAPTURED_EVENT,
     ERROR_NOT_READY,
     ERROR_STREAM_CAPTURE_IMPLICIT,
     ERROR_STREAM_CAPTURE_UNSUPPORTED,
@@ -15,6 +16,7 @@ from aiotensor._native.devices.cuda_driver cimport (
     EVENT_DISABLE_TIMING,
     MEMHOSTALLOC_PORTABLE,
     STREAM_CAPTURE_MODE_RELAXED,
+    STREAM_DEFAULT,
     STREAM_NON_BLOCKING,
     Api,
     Context,
@@ -28,7 +30,6 @@ from aiotensor._native.devices.cuda_driver cimport (
     start_driver,
 )
 from aiotensor._native.devices.device cimport (
-    FOR_DOWNLOADS,
     FOR_FOLLOWING,
     FOR_UPLOADS,
     HOST,
@@ -54,7 +55,9 @@ cdef enum:
     DLPACK_CUDA = 2
     BRIEF = 256 << 10  # bytes; this many cross the bus in less time than it takes to wake a thread
     CAPTURE_PAUSE = 10000  # microseconds
-    SHARED_STREAMS = 4
+    LONGEST_TRANSFER = 4 << 20  # for one command, since a copy engine changes streams only between commands
+    SECOND_UPLOADS = <int>FOR_FOLLOWING  # the shared streams are one for each other kind of queue, and this
+    SHARED_STREAMS
 
 cdef double POLL_SECONDS = 200e-6  # long enough for one chunk to cross PCIe 4
 
@@ -65,9 +68,10 @@ cdef cppclass Card(Device):
     Context context
     atomic[int] waiting  # threads in `finish`
     # A card has 8 hardware queues, for all libraries, and streams beyond that wait for each other. So workers
-    # share: two for uploads, where one may copy while the other converts, one for downloads and one more.
+    # of one kind share a stream. Uploads have two, so that one may copy while the other converts.
     atomic[uintptr_t] streams[SHARED_STREAMS]
     atomic[size_t] uploaders
+    Stream behind_default  # see `record_fence`
 
 
 cdef cppclass Queue:
@@ -87,11 +91,6 @@ cdef int bind(Device* device) noexcept nogil:
     # Otherwise an allocation or a query here would spoil a graph that another thread is capturing.
     cdef int mode = STREAM_CAPTURE_MODE_RELAXED
     return cu.CtxSetCurrent((<Card*>device).context) or cu.ThreadExchangeStreamCaptureMode(&mode)
-
-
-cdef int new_sleeping_event(Event* event) noexcept nogil:
-    # Waits spin by default, and other libraries share the context's flags, so each event asks to sleep.
-    return cu.EventCreate(event, EVENT_BLOCKING_SYNC | EVENT_DISABLE_TIMING)
 
 
 # Memory
@@ -127,9 +126,9 @@ cdef int find_stream(Queue* queue, QueueKind kind) noexcept nogil:
     if kind == FOR_FOLLOWING:
         queue.owns_stream = True
         return cu.StreamCreate(&queue.stream, STREAM_NON_BLOCKING)
-    cdef size_t slot = 2 if kind == FOR_DOWNLOADS else 3
-    if kind == FOR_UPLOADS:
-        slot = queue.card.uploaders.fetch_add(1) % 2
+    cdef size_t slot = kind
+    if kind == FOR_UPLOADS and queue.card.uploaders.fetch_add(1) % 2:
+        slot = SECOND_UPLOADS
     cdef uintptr_t shared = queue.card.streams[slot].load()
     cdef int error
     if shared == 0:
@@ -146,7 +145,10 @@ cdef Failure* open_queue(Device* device, QueueKind kind, void** opened) noexcept
     queue.card = <Card*>device
     cdef Failure* failure = failure_of("cuStreamCreate", bind(device) or find_stream(queue, kind))
     if failure == NULL:
-        failure = failure_of("cuEventCreate", new_sleeping_event(&queue.event))
+        # Waits spin by default, and other libraries share the context's flags, so each event asks to sleep.
+        failure = failure_of(
+            "cuEventCreate", cu.EventCreate(&queue.event, EVENT_BLOCKING_SYNC | EVENT_DISABLE_TIMING)
+        )
     if failure == NULL:
         opened[0] = queue
     else:
@@ -170,12 +172,24 @@ cdef inline Stream stream_for(void* queue, size_t nbytes) noexcept nogil:
 
 cdef Failure* upload(void* queue, Address target, const char* source, size_t nbytes) noexcept nogil:
     cdef Stream stream = stream_for(queue, nbytes)
-    return failure_of("cuMemcpyHtoDAsync", cu.MemcpyHtoDAsync(pointer(target), source, nbytes, stream))
+    cdef size_t piece, done = 0
+    cdef int error = 0
+    while done < nbytes and not error:
+        piece = min(nbytes - done, <size_t>LONGEST_TRANSFER)
+        error = cu.MemcpyHtoDAsync(pointer(target) + done, source + done, piece, stream)
+        done += piece
+    return failure_of("cuMemcpyHtoDAsync", error)
 
 
 cdef Failure* download(void* queue, char* target, Address source, size_t nbytes) noexcept nogil:
     cdef Stream stream = stream_for(queue, nbytes)
-    return failure_of("cuMemcpyDtoHAsync", cu.MemcpyDtoHAsync(target, pointer(source), nbytes, stream))
+    cdef size_t piece, done = 0
+    cdef int error = 0
+    while done < nbytes and not error:
+        piece = min(nbytes - done, <size_t>LONGEST_TRANSFER)
+        error = cu.MemcpyDtoHAsync(target + done, pointer(source) + done, piece, stream)
+        done += piece
+    return failure_of("cuMemcpyDtoHAsync", error)
 
 
 cdef Failure* copy(void* queue, Address target, Address source, size_t nbytes) noexcept nogil:
@@ -268,18 +282,26 @@ cdef Failure* finish(void* opened) noexcept nogil:
 
 # Other libraries' work
 
+cdef Failure* stream_failure(const char* call, int error) noexcept nogil:
+    # The first says that the default stream is tied to a capturing one.
+    if error == ERROR_STREAM_CAPTURE_IMPLICIT or error == ERROR_CAPTURED_EVENT:
+        return new_failure(BAD_VALUE, b"the stream is capturing a graph, so its work will not run now")
+    return failure_of(call, error)
+
+
+cdef Failure* check_not_capturing(Stream stream) noexcept nogil:
+    cdef int capturing = 0
+    cdef int error = cu.StreamIsCapturing(stream, &capturing)
+    return stream_failure("cuStreamIsCapturing", ERROR_CAPTURED_EVENT if capturing and not error else error)
+
+
 cdef Failure* enter_stream(Device* device, Stream stream) noexcept nogil:
     """Push our context, unless a call on `stream` would fail or spoil a capture. The caller pops it."""
     cdef Context context = (<Card*>device).context
     cdef Failure* failure = failure_of("cuCtxPushCurrent", cu.CtxPushCurrent(context))
     if failure != NULL:
         return failure
-    cdef int capturing = 0
-    cdef int error = cu.StreamIsCapturing(stream, &capturing)
-    if capturing or error == ERROR_STREAM_CAPTURE_IMPLICIT:  # the default stream is tied to a capturing one
-        failure = new_failure(BAD_VALUE, b"the stream is capturing a graph, so its work will not run now")
-    else:
-        failure = failure_of("cuStreamIsCapturing", error)
+    failure = check_not_capturing(stream)
     if failure != NULL:
         cu.CtxPopCurrent(&context)
     return failure
@@ -290,7 +312,11 @@ cdef Failure* record(Stream stream, void** stream_event) noexcept nogil:
     cdef Failure* failure = failure_of("cuEventCreate", cu.EventCreate(&event, EVENT_DISABLE_TIMING))
     if failure != NULL:
         return failure
-    failure = failure_of("cuEventRecord", cu.EventRecord(event, stream))
+    failure = stream_failure("cuEventRecord", cu.EventRecord(event, stream))
+    # Another thread may have begun a capture since the check. Recording in it does no harm, but using that
+    # event would spoil it. If the capture is already over again, `poll` finds out.
+    if failure == NULL:
+        failure = check_not_capturing(stream)
     if failure == NULL:
         stream_event[0] = event
     else:
@@ -307,6 +333,22 @@ cdef Failure* record_event(Device* device, uintptr_t stream, void** stream_event
     return failure
 
 
+cdef Failure* record_fence(Device* device, uintptr_t stream, void** stream_event) noexcept nogil:
+    if stream:
+        return record_event(device, stream, stream_event)
+    # Any call on the default stream spoils a capture on a blocking stream, and one may begin after any check.
+    # A blocking stream of our own follows the default one's work, and is tied to no other.
+    cdef Card* card = <Card*>device
+    cdef Stream created = card.behind_default
+    cdef int error = bind(device)
+    if created == NULL and not error:
+        error = cu.StreamCreate(&created, STREAM_DEFAULT)
+    if error:
+        return failure_of("cuStreamCreate", error)
+    card.behind_default = created
+    return record(created, stream_event)
+
+
 cdef Failure* order_stream(Device* device, uintptr_t stream, void* stream_event) noexcept nogil:
     cdef Context context
     cdef Failure* failure = enter_stream(device, <Stream>stream)
@@ -319,29 +361,18 @@ cdef Failure* order_stream(Device* device, uintptr_t stream, void* stream_event)
 cdef Failure* poll(Device* device, void* stream_event, bint* passed) noexcept nogil:
     cdef int error = bind(device) or cu.EventQuery(<Event>stream_event)
     passed[0] = error == 0
-    return failure_of("cuEventQuery", 0 if error == ERROR_NOT_READY else error)
+    return stream_failure("cuEventQuery", 0 if error == ERROR_NOT_READY else error)
 
 
 cdef void drop_event(Device* device, void* stream_event) noexcept nogil:
     cu.EventDestroy(<Event>stream_event)
 
 
-cdef int wait_for_context(Card* card) noexcept nogil:
-    cdef Event event = NULL
-    cdef int error
-    if cu.CtxRecordEvent != NULL and new_sleeping_event(&event) == 0:
-        error = cu.CtxRecordEvent(card.context, event) or cu.EventSynchronize(event)
-        cu.EventDestroy(event)
-        if error == 0:
-            return 0
-    return cu.CtxSynchronize()  # which spins
-
-
 cdef Failure* fence(Device* device) noexcept nogil:
-    cdef int error = bind(device) or wait_for_context(<Card*>device)
+    cdef int error = bind(device) or cu.CtxSynchronize()
     while error == ERROR_STREAM_CAPTURE_UNSUPPORTED:  # giving up would free blocks that kernels still use
         usleep(CAPTURE_PAUSE)
-        error = wait_for_context(<Card*>device)
+        error = cu.CtxSynchronize()
     return failure_of("cuCtxSynchronize", error)
 
 
@@ -352,6 +383,8 @@ cdef void destroy(Device* device) noexcept nogil:
     for slot in range(<size_t>SHARED_STREAMS):
         if card.streams[slot].load():
             cu.StreamDestroy(<Stream>card.streams[slot].load())
+    if card.behind_default != NULL:
+        cu.StreamDestroy(card.behind_default)
     del card
 
 
@@ -386,7 +419,7 @@ def open_device(int index):
     cdef Card* card = new Card()
     card.context = context
     card.name = f"cuda:{index}".encode()
-    card.pointers = True
+    card.pointers = card.concurrent_queues = True
     card.capacity = capacity
     card.dlpack_type = DLPACK_CUDA
     card.dlpack_id = index
@@ -402,6 +435,7 @@ def open_device(int index):
     card.load_kernel = load_kernel
     card.launch = launch
     card.record_event = record_event
+    card.record_fence = record_fence
     card.poll = poll
     card.drop_event = drop_event
     card.fence = fence

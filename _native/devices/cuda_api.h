@@ -21,7 +21,6 @@ using Pointer = unsigned long long;
 
 // Prototypes change between versions, so we ask for the one that these were written for, never the driver's.
 constexpr int API_VERSION = 12000;
-constexpr int CONTEXT_EVENTS_VERSION = 12050;
 
 #define CUDA_CONSTANTS(X)                           \
     X(CUDA_, ERROR_OUT_OF_MEMORY, 2)                \
@@ -31,8 +30,10 @@ constexpr int CONTEXT_EVENTS_VERSION = 12050;
     X(CUDA_, ERROR_NOT_READY, 600)                  \
     X(CUDA_, ERROR_STREAM_CAPTURE_UNSUPPORTED, 900) \
     X(CUDA_, ERROR_STREAM_CAPTURE_IMPLICIT, 906)    \
+    X(CUDA_, ERROR_CAPTURED_EVENT, 907)             \
     X(CU_, GET_PROC_ADDRESS_LEGACY_STREAM, 1)       \
     X(CU_, MEMHOSTALLOC_PORTABLE, 1)                \
+    X(CU_, STREAM_DEFAULT, 0)                       \
     X(CU_, STREAM_NON_BLOCKING, 1)                  \
     X(CU_, STREAM_CAPTURE_MODE_RELAXED, 2)          \
     X(CU_, EVENT_BLOCKING_SYNC, 1)                  \
@@ -112,28 +113,24 @@ inline bool is_sticky(int error) {
 struct Api {
     int (*DriverGetVersion)(int*);
     int (*GetProcAddress)(const char*, void**, int, uint64_t, int*);
-    int (*CtxRecordEvent)(Context, Event);  // null before CONTEXT_EVENTS_VERSION
 #define X(name, ...) int (*name)(__VA_ARGS__);
     CUDA_FUNCTIONS(X)
 #undef X
 
     // The driver reports a missing function as success and a null pointer.
     template <class Function>
-    bool find(Function*& function, const char* name, int version) {
+    bool find(Function*& function, const char* name) {
         void* address = nullptr;
         int status;
-        int error = GetProcAddress(name, &address, version, GET_PROC_ADDRESS_LEGACY_STREAM, &status);
+        int error = GetProcAddress(name, &address, API_VERSION, GET_PROC_ADDRESS_LEGACY_STREAM, &status);
         function = error ? nullptr : reinterpret_cast<Function*>(address);
         return function != nullptr;
     }
 
     // Returns the name of a function that the driver lacks, or null.
-    const char* find_all(int driver_version) {
-        if (driver_version >= CONTEXT_EVENTS_VERSION) {
-            find(CtxRecordEvent, "cuCtxRecordEvent", CONTEXT_EVENTS_VERSION);
-        }
-#define X(name, ...)                                             \
-    if (!find(name, "cu" #name, API_VERSION)) return "cu" #name;
+    const char* find_all() {
+#define X(name, ...) \
+    if (!find(name, "cu" #name)) return "cu" #name;
         CUDA_FUNCTIONS(X)
 #undef X
         return nullptr;

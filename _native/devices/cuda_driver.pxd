@@ -14,15 +14,15 @@ cdef extern from "devices/cuda_api.h" namespace "cuda" nogil:
     const int API_VERSION
     const int ERROR_OUT_OF_MEMORY, ERROR_NOT_INITIALIZED, ERROR_STUB_LIBRARY, ERROR_NO_DEVICE
     const int ERROR_NOT_READY, ERROR_STREAM_CAPTURE_UNSUPPORTED, ERROR_STREAM_CAPTURE_IMPLICIT
-    const int MEMHOSTALLOC_PORTABLE, STREAM_NON_BLOCKING, STREAM_CAPTURE_MODE_RELAXED
+    const int ERROR_CAPTURED_EVENT
+    const int MEMHOSTALLOC_PORTABLE, STREAM_DEFAULT, STREAM_NON_BLOCKING, STREAM_CAPTURE_MODE_RELAXED
     const int EVENT_BLOCKING_SYNC, EVENT_DISABLE_TIMING
     bint is_sticky(int error)
 
     cppclass Api:
         int (*DriverGetVersion)(int*) noexcept nogil
         int (*GetProcAddress)(const char*, void**, int, uint64_t, int*) noexcept nogil
-        int (*CtxRecordEvent)(Context, Event) noexcept nogil
-        const char* find_all(int driver_version)
+        const char* find_all()
 
         int Init(unsigned flags)
         int GetErrorName(int error, const char** name)

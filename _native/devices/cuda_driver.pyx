@@ -25,7 +25,6 @@ cdef int started_in = -1  # the fork generation that initialised it
 cdef Api* load() except NULL:
     cdef void* library = open_library("libcuda.so.1", INSTALL)
     cdef Api found
-    found.CtxRecordEvent = NULL
     cdef int version = 0
     found.DriverGetVersion = <VersionGetter>dlsym(library, "cuDriverGetVersion")
     found.GetProcAddress = <Finder>dlsym(library, "cuGetProcAddress_v2")
@@ -38,7 +37,7 @@ cdef Api* load() except NULL:
         )
     cdef const char* lacking = b"cuGetProcAddress_v2"
     if found.GetProcAddress != NULL:
-        lacking = found.find_all(version)
+        lacking = found.find_all()
     if lacking != NULL:
         raise DeviceError(f"libcuda.so.1 lacks {lacking.decode()}. Reinstall the driver")
     cdef Api* kept = new Api()

@@ -41,10 +41,12 @@ cdef struct Region:
 
 
 cdef enum QueueKind:
-    # Queues of the first three kinds may share the driver's streams, of which few should exist.
+    # Queues of all but the last kind may share the driver's streams, of which few should exist.
     FOR_UPLOADS
     FOR_DOWNLOADS
     FOR_DEVICE_WORK
+    FOR_BULK_UPLOADS  # long transfers, which the first two kinds must not wait behind
+    FOR_BULK_DOWNLOADS
     FOR_FOLLOWING  # it calls `follow_event`, which must stall no other queue
 
 
@@ -69,6 +71,7 @@ cdef cppclass Device:
     string name
     bint unified  # one memory serves as both copies; the queue functions are never called
     bint inline_work  # small host work may run inside the call
+    bint concurrent_queues  # queues run on the device, side by side, and each `finish` is a round trip
     bint pointers  # `handle + offset` is an address, on the device at least
     size_t capacity  # bytes of device memory; 0 if it comes out of the host's
     int dlpack_type
@@ -99,13 +102,15 @@ cdef cppclass Device:
     Failure* (*load_kernel)(Device*) noexcept nogil
     Failure* (*launch)(void* queue, void* target, void* source, void* table, Launch*) noexcept nogil
 
-    # Work that other libraries have queued. These four are NULL where there can be none.
+    # Work that other libraries have queued. These five are NULL where there can be none.
     # `record_event` may run on the caller's thread. It must not wait, or keep `stream` (0: the default).
-    # It fails with BAD_VALUE for as long as a graph capture is in the way.
+    # BAD_VALUE, from it or from polling its event, says that a graph capture was in the way.
     Failure* (*record_event)(Device*, uintptr_t stream, void** stream_event) noexcept nogil
+    # The same at a moment that the stream's user has not chosen, so it must spoil no capture. One thread.
+    Failure* (*record_fence)(Device*, uintptr_t stream, void** stream_event) noexcept nogil
     Failure* (*poll)(Device*, void* stream_event, bint* passed) noexcept nogil
     void (*drop_event)(Device*, void* stream_event) noexcept nogil
-    # Returns when all that anybody had queued on the device before the call has ended.
+    # Returns when all that anybody had queued on the device before the call has ended. It spoils captures.
     Failure* (*fence)(Device*) noexcept nogil
 
     # Later commands of our queue, or of another library's stream, follow the event. Neither waits, and the

@@ -364,7 +364,7 @@ def open_device(size_t index):
     card.finish = finish
     card.load_kernel = load_kernel
     card.launch = launch
-    card.record_event = record_event
+    card.record_event = card.record_fence = record_event
     card.poll = poll
     card.drop_event = drop_event
     card.fence = fence

@@ -34,6 +34,7 @@ cdef cppclass WorkerContext:
     QueueKind kind
     void* queue
     bint busy
+    bint wait_failed  # `finish` has failed, so no earlier command is known to have run
     Region staging  # pinned: a ring that `flush` empties
     size_t staged
     vector[Delivery] deliveries
@@ -48,6 +49,8 @@ cdef cppclass WorkerContext:
 # None of these needs the lock. `use_queue` comes first, and what they start has happened after `flush`.
 cdef Failure* use_queue(WorkerContext* worker) noexcept nogil
 cdef Failure* flush(WorkerContext* worker) noexcept nogil
+# Issues a transfer that was held back in case the next continued it.
+cdef Failure* issue_held(WorkerContext* worker) noexcept nogil
 cdef void clear_worker(WorkerContext* worker) noexcept nogil
 
 # `stage` takes room that has been made. Making room may flush.

@@ -158,6 +158,7 @@ cdef Failure* launch(WorkerContext* worker, Address target, Address source, Laun
 cdef Failure* finish(WorkerContext* worker) noexcept nogil:
     cdef Failure* refused = issue_held(worker)
     cdef Failure* failure = worker.device.finish(worker.queue)  # earlier commands may still be running
+    worker.wait_failed |= refused != NULL or failure != NULL
     if failure == NULL:
         return refused
     del refused

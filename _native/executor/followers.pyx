@@ -9,8 +9,8 @@ from aiotensor._native.core.graph cimport advance, advance_and_unlock, satisfy
 from aiotensor._native.core.threads cimport lock, sleep, start_thread, stopping
 from aiotensor._native.devices.device cimport FOR_FOLLOWING
 from aiotensor._native.executor.commands cimport WorkerContext, clear_worker, use_queue
-from aiotensor._native.executor.lanes cimport FILE_LANE, Lanes, run_first_chunk
-from aiotensor._native.executor.staging cimport follows_its_queue
+from aiotensor._native.executor.lanes cimport Lanes, run_first_chunk
+from aiotensor._native.executor.runs cimport can_start_early
 from aiotensor._native.executor.stream_events cimport borrow_points, poll_soon, return_points
 
 
@@ -28,16 +28,6 @@ cdef void close_followers(Followers* followers, Node* closing) noexcept nogil:
     for index in range(<int>FOLLOWERS):
         closing.unmet += followers.threads[index].running
         followers.threads[index].wakeup.notify_one()
-
-
-cdef bint can_follow(Job* job) noexcept nogil:
-    cdef size_t index
-    if job.steps.empty() or job.lane >= FILE_LANE or job.withdrawn or job.pending.lost != NULL:
-        return False
-    for index in range(job.steps.size()):
-        if not follows_its_queue(&job.steps[index]):
-            return False
-    return True
 
 
 cdef Follower* idle_follower(Followers* followers) noexcept nogil:
@@ -58,7 +48,7 @@ cdef Follower* idle_follower(Followers* followers) noexcept nogil:
 cdef void offer(Node* node) noexcept nogil:
     cdef Job* job = <Job*>node
     job.on_queued = NULL
-    if not can_follow(job):
+    if not can_start_early(job):
         return
     cdef Follower* follower = idle_follower(<Followers*>job.lanes.followers)
     if follower != NULL:

@@ -1,6 +1,7 @@
-"""The threads that run jobs. Large jobs are cut into chunks, which all the threads of a lane share."""
+"""The threads that run jobs. chunks.pyx and runs.pyx decide how much a thread takes at a time."""
 
-from aiotensor._native.core.deferred_release cimport drop_failure
+from libcpp.vector cimport vector
+
 from aiotensor._native.core.failure cimport Failure, share_failure
 from aiotensor._native.core.graph cimport (
     BEGAN,
@@ -12,59 +13,77 @@ from aiotensor._native.core.graph cimport (
     end,
     fail,
     leave_active,
-    note_if_lost,
     observe,
     satisfy,
 )
 from aiotensor._native.core.threads cimport lock, now, relax, sleep, start_thread, stopping, unlock
-from aiotensor._native.devices.device cimport FOR_DEVICE_WORK, FOR_DOWNLOADS, FOR_UPLOADS
-from aiotensor._native.executor.commands cimport PIECE, STAGING, clear_worker, flush, is_on_device
+from aiotensor._native.devices.device cimport (
+    FOR_BULK_DOWNLOADS,
+    FOR_BULK_UPLOADS,
+    FOR_DEVICE_WORK,
+    FOR_DOWNLOADS,
+    FOR_UPLOADS,
+    QueueKind,
+)
+from aiotensor._native.executor.chunks cimport (
+    SMALL_CHUNK,
+    STEP,
+    Chunk,
+    chunk_weight,
+    claim,
+    is_bulk,
+    next_chunk,
+    run_chunk,
+    whole,
+)
+from aiotensor._native.executor.commands cimport clear_worker, is_on_device
 from aiotensor._native.executor.host_kernel cimport FILL
-from aiotensor._native.executor.staging cimport run_step, stays_on_device
-from aiotensor._native.memory.buffers cimport end_keeper, release_borrowed, release_buffer, retain_buffer
-from aiotensor._native.memory.forecast cimport add_keeper
+from aiotensor._native.executor.jobs cimport (
+    ALL_LANES,
+    BULK_DOWNLOADS,
+    BULK_UPLOADS,
+    DEVICE_LANE,
+    DOWNLOAD_LANE,
+    FILE_LANE,
+    HOST_LANE,
+    LANE_COUNT,
+    UPLOAD_LANE,
+    WRITE_LANE,
+    Lane,
+    LaneKind,
+    all_claimed,
+    has_begun,
+    is_file_prefetch,
+)
+from aiotensor._native.executor.runs cimport (
+    MANY_STEPS,
+    Run,
+    extend_run,
+    is_short,
+    issue_run,
+    put_back,
+    settle_run,
+)
+from aiotensor._native.executor.staging cimport stays_on_device
+from aiotensor._native.memory.buffers cimport release_borrowed, release_buffer, retain_buffer
 
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
-cdef extern from * nogil:
-    """
-    #include <sys/resource.h>
-    static long times_blocked() {
-        struct rusage usage;
-        getrusage(RUSAGE_THREAD, &usage);
-        return usage.ru_nvcsw;
-    }
-    """
-    long times_blocked()
-
 cdef enum:
     # All are weights.
     BRIEF = 32 << 10  # quicker than letting go of the lock, or than telling a worker that is awake
-    SMALL_CHUNK = 1 << 20
-    LARGE_CHUNK = 4 << 20
-    FILE_CHUNK = 16 << 20
-    TURN = 16 << 20  # then a job goes to the back, so that a huge one holds up no other
     STREAMING = 2 << 20  # more than a core's own cache holds, so reading the target first would be wasted
-    HEAVY_UNIT = 4096  # such as an image: a chunk may end after any one
-    STEP = 256  # the least that a step costs
 
 cdef enum:
     CACHED = 16  # unblocked prefetches, after which their files are taken to be in the page cache
-    MANY_STEPS = 8
+    FEEDERS = 2  # threads that keep a stream busy: the second covers the gaps of the first
 
-cdef size_t DEVICE_CHUNK = <size_t>2 << 30  # a few milliseconds of a GPU
 cdef double SPIN_SECONDS = 30e-6  # about what it costs to sleep and be woken
 
 cdef const char* THREAD_NAMES[<int>LANE_COUNT]
 THREAD_NAMES[:] = [b"at-host", b"at-upload", b"at-download", b"at-device", b"at-file", b"at-write"]
-
-
-cdef struct Chunk:
-    Job* job
-    Cursor first
-    Cursor last
 
 
 cdef void set_up_lanes(
@@ -73,21 +92,33 @@ cdef void set_up_lanes(
     lanes.device = device
     lanes.pending = pending
     lanes.spins = spins
-    cdef int kind
-    for kind in range(<int>LANE_COUNT):
-        lanes.lanes[kind].lanes = lanes
-        lanes.lanes[kind].kind = <LaneKind>kind
-        lanes.lanes[kind].most_threads = workers
-    # These only feed and watch a stream; a second thread covers the gaps of the first.
-    lanes.lanes[<int>DEVICE_LANE].most_threads = min(workers, <size_t>2)
+    set_up_lane(lanes, HOST_LANE, HOST_LANE, FOR_UPLOADS, workers)
+    set_up_lane(lanes, UPLOAD_LANE, UPLOAD_LANE, FOR_UPLOADS, workers)
+    set_up_lane(lanes, DOWNLOAD_LANE, DOWNLOAD_LANE, FOR_DOWNLOADS, workers)
+    set_up_lane(lanes, FILE_LANE, FILE_LANE, FOR_UPLOADS, workers)
+    set_up_lane(lanes, WRITE_LANE, WRITE_LANE, FOR_DOWNLOADS, workers)
+    cdef size_t feeders = min(workers, <size_t>FEEDERS)
+    set_up_lane(lanes, DEVICE_LANE, DEVICE_LANE, FOR_DEVICE_WORK, feeders)
+    set_up_lane(lanes, BULK_UPLOADS, UPLOAD_LANE, FOR_BULK_UPLOADS, feeders)
+    set_up_lane(lanes, BULK_DOWNLOADS, DOWNLOAD_LANE, FOR_BULK_DOWNLOADS, feeders)
+
+
+cdef void set_up_lane(
+    Lanes* lanes, int index, LaneKind kind, QueueKind queue_kind, size_t most_threads
+) noexcept nogil:
+    cdef Lane* lane = &lanes.lanes[index]
+    lane.lanes = lanes
+    lane.kind = kind
+    lane.queue_kind = queue_kind
+    lane.most_threads = most_threads
 
 
 cdef void close_lanes(Lanes* lanes, Node* closing) noexcept nogil:
     lanes.closing = closing
-    cdef int kind
-    for kind in range(<int>LANE_COUNT):
-        closing.unmet += lanes.lanes[kind].threads
-        lanes.lanes[kind].wakeup.notify_all()
+    cdef int index
+    for index in range(<int>ALL_LANES):
+        closing.unmet += lanes.lanes[index].threads
+        lanes.lanes[index].wakeup.notify_all()
 
 
 # Jobs
@@ -105,14 +136,6 @@ cdef void use_buffer(Job* job, Buffer* buffer) noexcept nogil:
     if buffer != NULL and buffer.visitor != job:
         buffer.visitor = job
         job.buffers.push_back(retain_buffer(buffer))
-        if buffer.owner != NULL:
-            mark_keeper(job)
-
-
-cdef void mark_keeper(Job* job) noexcept nogil:
-    if not job.is_keeper:
-        job.is_keeper = True
-        add_keeper()
 
 
 cdef LaneKind lane_of(Step* step) noexcept nogil:
@@ -140,9 +163,6 @@ cdef void release_operands(Node* node) noexcept nogil:
     cdef Job* job = <Job*>node
     cdef vector[Step] steps
     steps.swap(job.steps)  # a range may remember the job for long, so it keeps nothing large
-    if job.is_keeper:
-        job.is_keeper = False
-        end_keeper(job.sequence)
     for buffer in job.buffers:
         if buffer.visitor == job:
             buffer.visitor = NULL
@@ -164,19 +184,6 @@ cdef void start(Node* node) noexcept nogil:
         end(node)
 
 
-cdef size_t chunk_weight(Job* job) noexcept nogil:
-    if job.flags.overlapping:
-        return PIECE
-    if not job.uses_host:
-        return DEVICE_CHUNK
-    if not job.lanes.device.unified and job.lane != HOST_LANE:
-        return STAGING
-    # Two threads that fault in the same huge page both clear it, so chunks are as large as sharing allows.
-    if job.lane >= FILE_LANE and not job.ahead and job.weight >= FILE_CHUNK:
-        return FILE_CHUNK
-    return LARGE_CHUNK if job.ahead or job.weight >= 4 * LARGE_CHUNK else SMALL_CHUNK
-
-
 cdef inline bint may_run_in_call(Job* job, size_t most) noexcept nogil:
     return job.lane == HOST_LANE and job.weight <= most and job.lanes.device.inline_work
 
@@ -193,10 +200,6 @@ cdef inline bint suits_a_consumer(Job* job) noexcept nogil:
     return job.lane == HOST_LANE or job.lanes.lanes[<int>job.lane].unblocked >= CACHED
 
 
-cdef inline bint is_file_prefetch(Job* job) noexcept nogil:
-    return job.ahead and job.lane == FILE_LANE
-
-
 cdef inline void note_blocking(Job* job, bint blocked) noexcept nogil:
     cdef Lane* lane = &job.lanes.lanes[<int>job.lane]
     lane.unblocked = 0 if blocked else lane.unblocked + 1
@@ -208,7 +211,7 @@ cdef Failure* run_in_call(Job* job) noexcept nogil:
     cdef bint blocked = False
     if unlocks:
         unlock()
-    cdef Failure* failure = run_chunk(NULL, Chunk(job, Cursor(0, 0), Cursor(job.steps.size(), 0)), &blocked)
+    cdef Failure* failure = run_chunk(NULL, whole(job), &blocked)
     if unlocks:
         lock()
     if is_file_prefetch(job):
@@ -219,9 +222,8 @@ cdef Failure* run_in_call(Job* job) noexcept nogil:
 cdef void dispatch(Job* job) noexcept nogil:
     """Run a job whose turn has come, whether or not it has a failure to report."""
     cdef Lanes* lanes = job.lanes
-    cdef Lane* lane = &lanes.lanes[<int>job.lane]
     cdef Failure* failure = NULL
-    if not is_before(Cursor(0, 0), job.cursor):  # or a follower has begun it
+    if not has_begun(job):  # as it has on a follower, or in a run
         observe(lanes.pending, DISPATCHED, job, NULL)
     job.flags.streaming = job.weight >= STREAMING
     job.flags.merges = job.steps.size() >= MANY_STEPS
@@ -230,14 +232,27 @@ cdef void dispatch(Job* job) noexcept nogil:
     elif suits_the_call(job):
         failure = run_in_call(job)
     elif not all_claimed(job):
-        failure = call_worker(lane, suits_a_consumer(job))
+        failure = enqueue(job)
         if failure == NULL:
-            lanes.pending.active += 1
-            (&lane.small if job.weight <= chunk_weight(job) else &lane.large).push_back(job)
             return
     job.delivered = failure == NULL
     fail(job, failure)
     end(job)
+
+
+cdef Failure* enqueue(Job* job) noexcept nogil:
+    cdef Lane* lane = &job.lanes.lanes[<int>job.lane]
+    cdef Failure* failure = NULL
+    job.is_bulk = is_bulk(job)
+    if job.is_bulk:
+        lane = &job.lanes.lanes[<int>(BULK_UPLOADS if job.lane == UPLOAD_LANE else BULK_DOWNLOADS)]
+    # More threads would each wait for one short job, where the next that is back takes them all.
+    if lane.in_short_runs < FEEDERS or not is_short(job):
+        failure = call_worker(lane, suits_a_consumer(job))
+    if failure == NULL:
+        job.pending.active += 1
+        (&lane.small if job.weight <= chunk_weight(job) else &lane.large).push_back(job)
+    return failure
 
 
 cdef bint run_one_inline(Lanes* lanes) noexcept nogil:
@@ -249,7 +264,7 @@ cdef bint run_one_inline(Lanes* lanes) noexcept nogil:
         return False
     cdef Job* job = lane.small.front()
     lane.small.pop_front()
-    job.cursor = Cursor(job.steps.size(), 0)
+    job.cursor = whole(job).last
     job.running = 1
     finish_chunk(lane, job, run_in_call(job))
     return True
@@ -290,73 +305,6 @@ cdef inline bint has_work(Lane* lane) noexcept nogil:
     return not (lane.small.empty() and lane.large.empty())
 
 
-cdef inline bint all_claimed(Job* job) noexcept nogil:
-    return job.cursor.step == job.steps.size()
-
-
-cdef size_t move_cursor(Job* job, size_t budget) noexcept nogil:
-    cdef size_t units, fitting, taken = 0
-    cdef Step* step
-    while not all_claimed(job) and taken < budget:
-        step = &job.steps[job.cursor.step]
-        units = step.count - job.cursor.unit
-        if units * step.kernel.weight > budget - taken:
-            fitting = (budget - taken) // step.kernel.weight
-            if step.kernel.weight >= HEAVY_UNIT:
-                job.cursor.unit += max(fitting, <size_t>1)
-            else:  # a multiple of 64, so that the next chunk starts as well aligned as this one
-                job.cursor.unit += max(fitting // 64, <size_t>1) * 64
-            if job.cursor.unit < step.count:
-                return budget
-        taken += max(units * step.kernel.weight, <size_t>STEP)
-        job.cursor = Cursor(job.cursor.step + 1, 0)
-    return taken
-
-
-cdef Chunk claim(Lane* lane) noexcept nogil:
-    # Small and large jobs take turns, so that neither kind can starve the other.
-    lane.small_went_last = not lane.small.empty() and (lane.large.empty() or not lane.small_went_last)
-    cdef deque[Job*]* queue = &lane.small if lane.small_went_last else &lane.large
-    cdef Job* job = queue.front()
-    cdef Chunk chunk = Chunk(job, job.cursor, job.cursor)
-    if job.broken or lane.lanes.pending.lost != NULL:
-        job.cursor = Cursor(job.steps.size(), 0)
-    else:
-        job.turn += move_cursor(job, chunk_weight(job))
-        chunk.last = job.cursor
-    job.running += 1
-
-    if all_claimed(job) or job.flags.overlapping:  # the chunks of an overlapping copy go one by one
-        queue.pop_front()
-    elif job.turn >= TURN:
-        job.turn = 0
-        queue.pop_front()
-        queue.push_back(job)
-    return chunk
-
-
-cdef inline bint is_before(Cursor one, Cursor other) noexcept nogil:
-    return one.step < other.step or one.step == other.step and one.unit < other.unit
-
-
-cdef Failure* run_chunk(WorkerContext* worker, Chunk chunk, bint* blocked) noexcept nogil:
-    cdef Job* job = chunk.job
-    cdef Cursor at = chunk.first
-    cdef Failure* failure = NULL
-    cdef Step* step
-    cdef size_t stop
-    cdef long blocks = times_blocked() if is_file_prefetch(job) else 0
-    while failure == NULL and is_before(at, chunk.last):
-        step = &job.steps[at.step]
-        stop = step.count if at.step < chunk.last.step else chunk.last.unit
-        failure = run_step(
-            worker, step, step.count - stop if job.backwards else at.unit, stop - at.unit, job.flags
-        )
-        at = Cursor(at.step + 1, 0)
-    blocked[0] = is_file_prefetch(job) and times_blocked() != blocks
-    return failure
-
-
 cdef void finish_chunk(Lane* lane, Job* job, Failure* failure) noexcept nogil:
     cdef PendingNodes* pending = lane.lanes.pending
     if failure == NULL and pending.lost != NULL:
@@ -374,49 +322,65 @@ cdef void finish_chunk(Lane* lane, Job* job, Failure* failure) noexcept nogil:
         leave_active(pending)
 
 
-cdef void work_on(Lane* lane, WorkerContext* worker) noexcept nogil:
-    cdef Chunk chunk = claim(lane)
+cdef void finish_early_chunk(Chunk* chunk) noexcept nogil:
+    """The job goes on as usual once it is ready, and then finds this chunk done."""
+    chunk.job.broken |= chunk.failure != NULL
+    fail(chunk.job, chunk.failure)
+
+
+cdef void work_on(Lane* lane, WorkerContext* worker, Run* run) noexcept nogil:
+    run.chunks.assign(1, claim(lane))
+    cdef bint is_quick = is_short(run.chunks[0].job)
+    extend_run(lane, run)
     lane.searching -= 1
+    lane.in_short_runs += is_quick
     if has_work(lane):
         call_worker(lane, lane.large.empty() and can_be_helped(lane))
-    cdef Failure* failure = run_unlocked(worker, chunk)
-    lane.searching += 1  # so that what this chunk sets free wakes nobody: this thread runs it next
-    finish_chunk(lane, chunk.job, failure)
+    run_unlocked(worker, run)
+    lane.in_short_runs -= is_quick
+    lane.searching += 1  # so that what this run sets free wakes nobody: this thread takes it next
+    put_back(lane, run)
+
+    cdef size_t index
+    for index in range(run.chunks.size()):
+        chunk = &run.chunks[index]
+        if index:  # a trace draws the time of a run on its first job
+            if chunk.is_early:
+                observe(chunk.job.pending, DISPATCHED, chunk.job, NULL)
+            observe(chunk.job.pending, BEGAN, chunk.job, worker)
+            observe(chunk.job.pending, RAN, chunk.job, worker)
+        if chunk.is_early:
+            finish_early_chunk(chunk)
+            satisfy(chunk.job)
+            advance()
+        else:
+            finish_chunk(lane, chunk.job, chunk.failure)
 
 
 cdef void run_first_chunk(Job* job, WorkerContext* worker) noexcept nogil:
     observe(job.pending, DISPATCHED, job, NULL)
-    move_cursor(job, chunk_weight(job))
-    cdef Failure* failure = run_unlocked(worker, Chunk(job, Cursor(0, 0), job.cursor))
-    job.broken |= failure != NULL
-    fail(job, failure)
+    cdef Run run
+    run.chunks.push_back(next_chunk(job))
+    run_unlocked(worker, &run)
+    finish_early_chunk(&run.chunks[0])
 
 
-cdef Failure* run_unlocked(WorkerContext* worker, Chunk chunk) noexcept nogil:
-    cdef Lanes* lanes = chunk.job.lanes
-    observe(lanes.pending, BEGAN, chunk.job, worker)
+cdef void run_unlocked(WorkerContext* worker, Run* run) noexcept nogil:
+    cdef Job* first = run.chunks[0].job
+    cdef Lanes* lanes = first.lanes
+    observe(lanes.pending, BEGAN, first, worker)
     advance_and_unlock()
-    if chunk.job.weight > INLINE:
+    if first.weight > INLINE:
         sched_yield()  # with a worker on every core, a loop that has woken would wait out a whole time slice
-
-    cdef bint blocked = False
-    cdef Failure* failure = run_chunk(worker, chunk, &blocked)
-    cdef Failure* later = flush(worker)
-
+    issue_run(worker, run)
     lock()
-    observe(lanes.pending, RAN, chunk.job, worker)
-    if is_file_prefetch(chunk.job):
-        note_blocking(chunk.job, blocked)
+    observe(lanes.pending, RAN, first, worker)
+    if is_file_prefetch(first):
+        note_blocking(first, run.blocked)
     lanes.bytes_to_device += worker.bytes_to_device
     lanes.bytes_to_host += worker.bytes_to_host
     worker.bytes_to_device = worker.bytes_to_host = 0
-    if failure == NULL:
-        return note_if_lost(lanes.pending, later)
-    failure = note_if_lost(lanes.pending, failure)
-    if later != NULL:
-        later.seen = True
-        drop_failure(note_if_lost(lanes.pending, later))
-    return failure
+    settle_run(worker, run)
 
 
 cdef void spin(Lane* lane) noexcept nogil:
@@ -449,13 +413,11 @@ cdef void rest(Lane* lane) noexcept nogil:
 cdef void work(void* context) noexcept nogil:
     cdef Lane* lane = <Lane*>context
     cdef WorkerContext* worker = new WorkerContext()
-    worker.device = lane.lanes.device
-    worker.kind = FOR_DEVICE_WORK if lane.kind == DEVICE_LANE else FOR_UPLOADS
-    if lane.kind == DOWNLOAD_LANE or lane.kind == WRITE_LANE:
-        worker.kind = FOR_DOWNLOADS
+    cdef Run run
+    worker.device, worker.kind = lane.lanes.device, lane.queue_kind
     while not must_leave(lane):
         if has_work(lane):
-            work_on(lane, worker)
+            work_on(lane, worker, &run)
         else:
             rest(lane)
     if not stopping():

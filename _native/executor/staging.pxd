@@ -36,5 +36,7 @@ cdef Failure* run_step(
 
 # Whether the device does all of the step, so that its length costs the bus and the host nothing.
 cdef bint stays_on_device(Step* step) noexcept nogil
+# Whether it is a transfer between pinned memory and the device that is not staged.
+cdef bint is_direct(Step* step, RunFlags flags) noexcept nogil
 # Whether the step touches its operands only after the commands before it in its queue have run.
 cdef bint follows_its_queue(Step* step) noexcept nogil

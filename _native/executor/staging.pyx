@@ -54,6 +54,14 @@ cdef bint stays_on_device(Step* step) noexcept nogil:
     return may_launch(step.target.buffer.memory.device) and suits_the_kernel(kernel, step.target, step.source)
 
 
+cdef bint is_direct(Step* step, RunFlags flags) noexcept nogil:
+    if step.kernel.kind != COPY or flags.merges and step.count < SHORT:
+        return False
+    if is_on_device(step.target):
+        return not is_on_device(step.source) and is_pinned(step.target.buffer.memory.device, step.source)
+    return is_on_device(step.source) and is_pinned(step.source.buffer.memory.device, step.target)
+
+
 cdef bint follows_its_queue(Step* step) noexcept nogil:
     if step.kernel.kind == TILED:
         return is_on_device(step.source) and not (<TiledKernel*>step.kernel).reads_host

@@ -11,6 +11,8 @@ cdef AllocationRequest* next_to_serve(Memory* memory) noexcept nogil
 cdef AllocationRequest* next_excused(Memory* memory, int side, uint64_t turn) noexcept nogil
 
 cdef void add_waiter(AllocationRequest* request) noexcept nogil
+# Lets a waiter that was deferred be served.
+cdef void file_waiter(AllocationRequest* request) noexcept nogil
 # Returns whether it was one.
 cdef bint remove_waiter(AllocationRequest* request) noexcept nogil
 # Lets a waiter that the driver has refused be served again.

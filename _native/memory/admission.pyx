@@ -5,6 +5,9 @@ them will still fit beside it once the calls before that waiter have ended (fore
 first one that will not fit even then have no such claim. Either way it may have to wait behind one waiter
 that has been passed for too long (starvation.pyx).
 
+A request is *deferred* while its operation follows one that waits for memory. It is a waiter, but is not
+served: that memory would lie idle, and might be what another task needs before it frees the first.
+
 A program that fits when run one call at a time cannot deadlock. Take its oldest waiter. The calls before it
 have their memory and depend only on earlier calls, so they end. What is in use then is what the serial run
 has in use at that call, beside which the waiter fits, and what has passed it, which the rule kept within its
@@ -27,7 +30,7 @@ from cython.operator cimport dereference, preincrement
 from aiotensor._native.memory.accounts cimport Budget, available, fits
 from aiotensor._native.memory.forecast cimport forecast_waiter, forget_waiter, room_for
 from aiotensor._native.memory.ledger cimport Amount, Entry, add_searchable, first_below, remove_entry
-from aiotensor._native.memory.starvation cimport choose_claimant, is_behind_claimant, is_held_back
+from aiotensor._native.memory.starvation cimport is_behind_claimant, is_held_back
 
 cdef enum:
     MOST_REFILED = 8  # by one search
@@ -77,15 +80,22 @@ cdef void add_waiter(AllocationRequest* request) noexcept nogil:
             budget.waiting[request.turn] = request
             if request.refused:
                 budget.refused[request.turn] = request
+    request.is_waiter = True
     forecast_waiter(request)
+    if not request.deferred:
+        file_waiter(request)
+
+
+cdef void file_waiter(AllocationRequest* request) noexcept nogil:
     cdef size_t on_host = request.needs.nbytes[0], on_device = request.needs.nbytes[1]
     cdef bint lacks_device = not may_take(request.memory, 1, on_device, request.turn, request.caller)
     file_under(request, on_host == 0 or lacks_device)
 
 
 cdef bint remove_waiter(AllocationRequest* request) noexcept nogil:
-    if request.claim_entry == NULL:
+    if not request.is_waiter:
         return False
+    request.is_waiter = False
     cdef int side
     for side in range(2):
         request.memory.budgets[side].waiting.erase(request.turn)
@@ -121,7 +131,6 @@ cdef AllocationRequest* next_on_side(Memory* memory, int side) noexcept nogil:
 
 
 cdef AllocationRequest* next_to_serve(Memory* memory) noexcept nogil:
-    choose_claimant(memory)
     cdef AllocationRequest* request = next_on_side(memory, 0)
     return request if request != NULL else next_on_side(memory, 1)
 
@@ -143,7 +152,7 @@ cdef AllocationRequest* next_excused(Memory* memory, int side, uint64_t turn) no
     while position != memory.budgets[side].waiting.end():
         request = dereference(position).second
         preincrement(position)
-        if not request.held or request.refused or not is_within(request.needs, rooms):
+        if not request.held or request.refused or request.deferred or not is_within(request.needs, rooms):
             continue
         if is_held_back(memory, side, request.turn, request.caller):
             continue

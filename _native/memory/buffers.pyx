@@ -27,16 +27,17 @@ from aiotensor._native.core.graph cimport (
     resolve,
 )
 from aiotensor._native.core.threads cimport generation, now
-from aiotensor._native.memory.accounts cimport OWNED, Needs, all_fits, has_waiters, oldest_waiter
+from aiotensor._native.memory.accounts cimport OWNED, Needs, all_fits, has_waiters, this_thread
 from aiotensor._native.memory.admission cimport (
     add_waiter,
     allow_retry,
+    file_waiter,
     may_have,
     next_excused,
     next_to_serve,
     remove_waiter,
 )
-from aiotensor._native.memory.forecast cimport note_letting_go, outlook_of, remove_keeper, set_outlook
+from aiotensor._native.memory.forecast cimport outlook_of, set_outlook
 from aiotensor._native.memory.placement cimport place, unplace
 from aiotensor._native.memory.starvation cimport note_end, note_grant, note_release, note_return
 
@@ -100,15 +101,12 @@ cdef inline void review_outlook(Buffer* buffer) noexcept nogil:
 
 cdef void dispose(Buffer* buffer) noexcept nogil:
     cdef Memory* memory = buffer.memory
-    # A consumer has let go, but kernels that it queued may not have run yet.
-    if buffer.needs_device_fence:
-        memory.quarantine.push_back(buffer)
-    elif not buffer.streams.empty():
-        memory.behind_streams.push_back(buffer)
-        memory.stream_fencer_wakeup.notify_one()
-    else:
+    if buffer.streams.empty():
         recycle(buffer)
         return
+    # A consumer has let go, but kernels that it queued may not have run yet.
+    memory.behind_streams.push_back(buffer)
+    memory.fencer_wakeup.notify_one()
     memory.unfenced += 1
     memory.wake_pool_thread(memory)
     review_outlook(buffer)
@@ -140,15 +138,6 @@ cdef void release_borrowed(PyObject* borrowed) noexcept nogil:
     release_later(borrowed)
     for memory in waited_for[0]:
         expect_release(memory)
-
-
-cdef void end_keeper(uint64_t turn) noexcept nogil:
-    remove_keeper()
-    if turn == 0:  # the call was refused
-        return
-    for memory in waited_for[0]:
-        if memory.generation == generation():
-            note_letting_go(memory, turn)
 
 
 cdef void expect_release(Memory* memory) noexcept nogil:
@@ -263,17 +252,13 @@ cdef void enqueue(AllocationRequest* request) noexcept nogil:
         resolve(request, share_failure(memory.pending.refusal))
         return
     request.held = True
-    if waited_for.insert(memory).second and releases_are_due():
+    cdef bint is_first = waited_for.insert(memory).second
+    if is_first and releases_are_due():
         expect_release(memory)
     add_waiter(request)
     observe(&memory.pending, POOL_CHANGED, NULL, NULL)
-    if not memory.pool_thread_running or is_oldest(request):
-        memory.wake_pool_thread(memory)  # it times the oldest waiter of each pool
-
-
-cdef inline bint is_oldest(AllocationRequest* request) noexcept nogil:
-    cdef Budget* budgets = request.memory.budgets
-    return oldest_waiter(&budgets[0]) == request or oldest_waiter(&budgets[1]) == request
+    if is_first or not memory.pool_thread_running:
+        memory.wake_pool_thread(memory)  # it reviews the waiters for as long as there are any
 
 
 cdef bint dequeue(AllocationRequest* request) noexcept nogil:
@@ -302,7 +287,7 @@ cdef void destroy_request(Node* node) noexcept nogil:
     del request
 
 
-cdef bint request_buffers(Memory* memory, vector[Buffer*]& buffers, Node* node) noexcept nogil:
+cdef bint request_buffers(Memory* memory, vector[Buffer*]& buffers, Node* node, bint deferred) noexcept nogil:
     cdef vector[Buffer*] wanted
     cdef Needs needs = needs_of(memory, buffers)
     for buffer in buffers:
@@ -310,10 +295,12 @@ cdef bint request_buffers(Memory* memory, vector[Buffer*]& buffers, Node* node) 
             wanted.push_back(buffer)
         elif buffer.request != NULL:
             depend(node, buffer.request, SUPPLY)
+    if not deferred:  # another part of the same tensor may be what an earlier operation waits to write
+        resume_requests(buffers)
     if wanted.empty():
         return False
 
-    cdef bint allowed = may_have(memory, needs, node.sequence, node.caller)
+    cdef bint allowed = not deferred and may_have(memory, needs, node.sequence, node.caller)
     if allowed:
         charge(memory, wanted, node.sequence, node.caller)
         if place(memory, wanted) == NULL:
@@ -323,6 +310,9 @@ cdef bint request_buffers(Memory* memory, vector[Buffer*]& buffers, Node* node) 
     register_node(request, &memory.pending, "memory", False)
     request.role = ALLOCATION
     request.caller = node.caller
+    request.thread = this_thread()
+    request.shortages = not allowed
+    request.deferred = deferred
     request.on_end = end_request
     request.destroy = destroy_request
     request.memory = memory
@@ -339,6 +329,19 @@ cdef bint request_buffers(Memory* memory, vector[Buffer*]& buffers, Node* node) 
         enqueue(request)
     release(request)
     return not allowed
+
+
+cdef void resume_requests(vector[Buffer*]& buffers) noexcept nogil:
+    cdef AllocationRequest* request
+    for buffer in buffers:
+        request = buffer.request
+        if request == NULL or not (request.deferred and request.held):
+            continue
+        request.deferred = False
+        if may_have(request.memory, request.needs, request.turn, request.caller):
+            grant(request)
+        else:
+            file_waiter(request)
 
 
 cdef void reconsider(Buffer* buffer) noexcept nogil:

@@ -1,5 +1,5 @@
 from aiotensor._native.memory.accounts cimport Memory
 
 
-# Starts a thread for each kind of fence that buffers wait for, unless there is one.
-cdef void start_fencers(Memory* memory) noexcept nogil
+# Starts the thread that waits for fences, if buffers need it and there is none.
+cdef void start_fencer(Memory* memory) noexcept nogil

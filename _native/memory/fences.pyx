@@ -1,8 +1,8 @@
 """Keeps a released block out of its pool until the kernels that another library queued on it have run.
 
-If that library may have used any stream, the fence is the whole device's, which spoils a graph capture that
-is under way. If its streams are known, an event on each is enough. Either lasts as long as other people's
-kernels, so each kind has a thread of its own.
+A *fence* is an event on each stream that the block was lent on. Waiting for the whole device would need no
+list of streams, but it spoils any graph that is being captured, so it is only for a stream that the driver
+rejects. A fence lasts as long as other people's kernels, so fences have a thread of their own.
 """
 
 from libc.stdint cimport uintptr_t
@@ -11,9 +11,9 @@ from libcpp.vector cimport vector
 from aiotensor._native.core.deferred_release cimport drop_failure
 from aiotensor._native.core.failure cimport BAD_VALUE, DEVICE_LOST, Failure
 from aiotensor._native.core.graph cimport advance, advance_and_unlock, note_if_lost
-from aiotensor._native.core.threads cimport Condition, Routine, lock, now, sleep, start_thread, stopping
+from aiotensor._native.core.threads cimport lock, now, sleep, start_thread, stopping
 from aiotensor._native.devices.device cimport Device
-from aiotensor._native.memory.accounts cimport Buffer
+from aiotensor._native.memory.accounts cimport Buffer, StreamUse
 from aiotensor._native.memory.buffers cimport dispose, release_borrowed, release_memory, serve
 
 # The pause between polls grows with the wait, so that a long kernel costs little.
@@ -29,101 +29,66 @@ cdef cppclass StreamFence:
     Failure* failure
 
 
-cdef bint start(Memory* memory, Routine routine, Condition* wakeup) noexcept nogil:
-    cdef Failure* failure = start_thread("at-fence", routine, memory, wakeup)
+cdef void start_fencer(Memory* memory) noexcept nogil:
+    if memory.behind_streams.empty() or memory.fencer_running:
+        return
+    cdef Failure* failure = start_thread("at-fence", run_fencer, memory, &memory.fencer_wakeup)
+    memory.fencer_running = failure == NULL
     memory.references += failure == NULL
     drop_failure(failure)
-    return failure == NULL
-
-
-cdef void start_fencers(Memory* memory) noexcept nogil:
-    if not memory.quarantine.empty() and not memory.fencer_running:
-        memory.fencer_running = start(memory, fence_device, NULL)
-    if not memory.behind_streams.empty() and not memory.stream_fencer_running:
-        memory.stream_fencer_running = start(memory, fence_streams, &memory.stream_fencer_wakeup)
-
-
-cdef void leave(Memory* memory) noexcept nogil:
-    serve(memory)
-    memory.wake_pool_thread(memory)
-    advance()
-    release_memory(memory)
-
-
-cdef void fence_device(void* context) noexcept nogil:
-    cdef Memory* memory = <Memory*>context
-    cdef vector[Buffer*] batch
-    cdef Failure* failure
-    while not memory.quarantine.empty() and not stopping():
-        batch.swap(memory.quarantine)
-        advance_and_unlock()
-        failure = memory.device.fence(memory.device)
-        lock()
-        drop_failure(note_if_lost(&memory.pending, failure))
-        memory.unfenced -= batch.size()
-        for buffer in batch:
-            buffer.needs_device_fence = False
-            while not buffer.streams.empty():
-                forget_last_stream(buffer)
-            dispose(buffer)
-        batch.clear()
-    memory.fencer_running = False
-    leave(memory)
-
-
-# Streams
-
-cdef void forget_last_stream(Buffer* buffer) noexcept nogil:
-    release_borrowed(buffer.streams.back().owner)
-    buffer.streams.pop_back()
 
 
 cdef void add_to_fence(vector[StreamFence*]& fences, Buffer* buffer) noexcept nogil:
+    cdef StreamUse use = buffer.streams.back()
     cdef StreamFence* fence
     for fence in fences:
-        if fence.event == NULL and fence.stream == buffer.streams.back().stream:
+        if fence.event == NULL and use.event == NULL and fence.stream == use.stream:
             fence.buffers.push_back(buffer)
             return
     fence = new StreamFence()
-    fence.stream = buffer.streams.back().stream
+    fence.stream = use.stream
+    fence.event = use.event
     fence.buffers.push_back(buffer)
     fences.push_back(fence)
 
 
 cdef void poll(Device* device, StreamFence* fence) noexcept nogil:
     # Runs without the lock.
+    cdef Failure* failure = NULL
     if fence.event == NULL:
-        fence.failure = device.record_event(device, fence.stream, &fence.event)
-    if fence.failure != NULL and fence.failure.kind == BAD_VALUE:  # the stream is capturing, which will end
-        del fence.failure
-        fence.failure = NULL
-    elif fence.failure == NULL:
-        fence.failure = device.poll(device, fence.event, &fence.passed)
-        if fence.passed or fence.failure != NULL:
-            device.drop_event(device, fence.event)
+        failure = device.record_fence(device, fence.stream, &fence.event)
+    if failure == NULL:
+        failure = device.poll(device, fence.event, &fence.passed)
+    if fence.event != NULL and (fence.passed or failure != NULL):
+        device.drop_event(device, fence.event)
+        fence.event = NULL
+    if failure == NULL or failure.kind == DEVICE_LOST:
+        fence.failure = failure
+        return
+    if failure.kind != BAD_VALUE:  # or else a capture was in the way, and it will end
+        fence.failure = device.fence(device)
+        fence.passed = True
+    del failure
 
 
 cdef void end_fence(Memory* memory, StreamFence* fence) noexcept nogil:
-    cdef bint is_in_doubt = fence.failure != NULL and fence.failure.kind != DEVICE_LOST
-    if fence.failure != NULL:
-        fence.failure.seen = is_in_doubt  # the device's fence makes up for it
-        drop_failure(note_if_lost(&memory.pending, fence.failure))
+    drop_failure(note_if_lost(&memory.pending, fence.failure))
     memory.unfenced -= fence.buffers.size()
     for buffer in fence.buffers:
-        buffer.needs_device_fence = is_in_doubt
-        forget_last_stream(buffer)
+        release_borrowed(buffer.streams.back().owner)
+        buffer.streams.pop_back()
         dispose(buffer)
     del fence
 
 
-cdef void fence_streams(void* context) noexcept nogil:
+cdef void run_fencer(void* context) noexcept nogil:
     cdef Memory* memory = <Memory*>context
     cdef vector[StreamFence*] fences, polled
     cdef double pause, newest = 0
     while not (memory.behind_streams.empty() and fences.empty() or stopping()):
         if memory.behind_streams.empty():
             pause = min(max((now() - newest) / 16, SHORTEST_PAUSE), LONGEST_PAUSE)
-            sleep(&memory.stream_fencer_wakeup, pause)
+            sleep(&memory.fencer_wakeup, pause)
         for buffer in memory.behind_streams:
             add_to_fence(fences, buffer)
             newest = now()
@@ -140,5 +105,8 @@ cdef void fence_streams(void* context) noexcept nogil:
             else:
                 fences.push_back(fence)
         advance()
-    memory.stream_fencer_running = False
-    leave(memory)
+    memory.fencer_running = False
+    serve(memory)
+    memory.wake_pool_thread(memory)
+    advance()
+    release_memory(memory)

@@ -9,11 +9,6 @@ cdef void forget_waiter(AllocationRequest* request) noexcept nogil
 cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil
 # Of a buffer that its storage has given up.
 cdef Outlook outlook_of(Buffer* buffer) noexcept nogil
-# A keeper is a pending call that may be all that holds an export.
-cdef void add_keeper() noexcept nogil
-cdef void remove_keeper() noexcept nogil
-# The call of this turn has ended, and an export of `memory` may go in a moment.
-cdef void note_letting_go(Memory* memory, uint64_t turn) noexcept nogil
 
 # The most that a request of this turn can take now, at no cost to earlier waiters. It may be negative.
 cdef Amount room_for(Memory* memory, int side, uint64_t turn) noexcept nogil

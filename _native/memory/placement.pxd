@@ -1,9 +1,6 @@
 from libcpp.vector cimport vector
 
-from aiotensor._native.memory.accounts cimport Buffer, Memory
-
-cdef enum:
-    SWEEP_SECONDS = 3  # pageable cache goes back once it has been idle for one to two of these
+from aiotensor._native.memory.accounts cimport Budget, Buffer, Memory
 
 
 # Makes the buffers present. Or else returns one for which the pool thread must first act: it has no block
@@ -12,3 +9,5 @@ cdef Buffer* place(Memory* memory, vector[Buffer*]& buffers) noexcept nogil
 cdef void unplace(Buffer* buffer) noexcept nogil
 # Lets idle slabs give way to a new one for `buffer`, if the limit calls for it. Returns the new one's size.
 cdef size_t make_room(Buffer* buffer) noexcept nogil
+# Plans a pool's next look for idle cache, if it is of a kind that gives that back.
+cdef bint plan_sweep(Budget* budget, int side) noexcept nogil

@@ -3,7 +3,6 @@
 from aiotensor._native.core.failure cimport Failure
 from aiotensor._native.core.threads cimport now
 from aiotensor._native.devices.device cimport HOST, Address, Device, Region
-from aiotensor._native.memory.accounts cimport Budget
 from aiotensor._native.memory.asan cimport poison, unpoison
 from aiotensor._native.memory.slab_allocator cimport (
     Block,
@@ -18,6 +17,9 @@ from aiotensor._native.memory.slab_allocator cimport (
 
 cdef enum:
     LEAST_SWEPT = 4 << 20  # a smaller cache is not worth a thread
+    # Cache goes back once it has been idle for one to two of these. Other libraries need a device's sooner.
+    PAGEABLE_SWEEP_SECONDS = 3
+    DEVICE_SWEEP_SECONDS = 1
 
 
 cdef size_t make_room(Buffer* buffer) noexcept nogil:
@@ -69,6 +71,14 @@ cdef void unplace(Buffer* buffer) noexcept nogil:
     buffer.block = NULL
     poison(memory.device, buffer.side, &block.slab.region, block.offset, block.nbytes)
     give_block(&budget.pool, block)
-    if memory.next_sweep == 0 and budget.pool.pageable and budget.pool.reserved > budget.in_use + LEAST_SWEPT:
-        memory.next_sweep = now() + SWEEP_SECONDS
-        memory.wake_pool_thread(memory)
+    if budget.next_sweep == 0 and budget.pool.reserved > budget.in_use + LEAST_SWEPT:
+        if plan_sweep(budget, buffer.side):
+            memory.wake_pool_thread(memory)
+
+
+cdef bint plan_sweep(Budget* budget, int side) noexcept nogil:
+    if budget.pool.pageable:
+        budget.next_sweep = now() + <int>PAGEABLE_SWEEP_SECONDS
+    elif side != HOST:
+        budget.next_sweep = now() + <int>DEVICE_SWEEP_SECONDS
+    return budget.next_sweep != 0

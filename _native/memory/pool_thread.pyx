@@ -3,7 +3,7 @@
 from cython.operator cimport dereference
 from libcpp.vector cimport vector
 
-from aiotensor._native.core.deferred_release cimport drop_failure, note_stall
+from aiotensor._native.core.deferred_release cimport drop_failure
 from aiotensor._native.core.failure cimport OUT_OF_MEMORY, Failure, share_failure
 from aiotensor._native.core.graph cimport (
     POOL_THREAD,
@@ -18,14 +18,7 @@ from aiotensor._native.core.graph cimport (
 from aiotensor._native.core.threads cimport generation, lock, now, sleep, start_thread, stopping
 from aiotensor._native.devices.cpu cimport is_pageable
 from aiotensor._native.devices.device cimport Region
-from aiotensor._native.memory.accounts cimport (
-    AllocationRequest,
-    Budget,
-    Buffer,
-    fits,
-    has_waiters,
-    oldest_waiter,
-)
+from aiotensor._native.memory.accounts cimport AllocationRequest, Budget, Buffer, has_waiters, oldest_of_all
 from aiotensor._native.memory.admission cimport allow_retry
 from aiotensor._native.memory.asan cimport poison
 from aiotensor._native.memory.buffers cimport (
@@ -36,20 +29,21 @@ from aiotensor._native.memory.buffers cimport (
     serve,
     serve_excused,
 )
-from aiotensor._native.memory.fences cimport start_fencers
-from aiotensor._native.memory.oom cimport timed_out
+from aiotensor._native.memory.fences cimport start_fencer
 from aiotensor._native.memory.placement cimport make_room, place
 from aiotensor._native.memory.shrinking cimport empty_caches, hand_back, purge_to_limit, set_tolerance, sweep
 from aiotensor._native.memory.slab_allocator cimport add_slab, shed_slabs
 from aiotensor._native.memory.starvation cimport review_priority
+from aiotensor._native.memory.timeouts cimport expire_one, has_work_running_before
 
 cdef enum:
     HOST_ALIGNMENT = 64  # a cache line, and what JAX asks for
     DEVICE_ALIGNMENT = 256
 
-# How often waiters are looked at. Some of their rules go by time, and other libraries do not say when they
+# How often waiters are looked at. Claims and timeouts go by time, and other libraries do not say when they
 # give memory back to the driver.
 cdef double REVIEW_SECONDS = 0.1
+cdef double SHORTEST_REVIEW = 0.001  # under a shorter `memory_timeout`
 
 
 cdef Memory* new_memory(
@@ -114,27 +108,30 @@ cdef void wake_pool_thread(Memory* memory) noexcept nogil:
 
 cdef void run_pool_thread(void* context) noexcept nogil:
     cdef Memory* memory = <Memory*>context
-    cdef double nap
     while not stopping():
         advance()
-        start_fencers(memory)
+        start_fencer(memory)
         if hand_back(memory) or review_waiters(memory) or grow(memory):
             continue
         if memory.closed and memory.unfenced == 0:
             if retire(memory):
                 break
             continue
-        if run_trims(memory):
-            continue
-        if memory.next_sweep and memory.next_sweep <= now():
-            sweep(memory)
-            continue
-        nap = expire(memory)
-        if nap != 0:
-            sleep(&memory.wakeup, nap)
+        if not (run_trims(memory) or sweep(memory)):
+            sleep(&memory.wakeup, time_to_spare(memory))
     memory.pool_thread_running = False
     advance()
     release_memory(memory)
+
+
+cdef double time_to_spare(Memory* memory) noexcept nogil:
+    """Until the next review or sweep. Negative if none is planned."""
+    cdef double due = memory.next_review if has_waiters(memory) else 0
+    cdef int side
+    for side in range(2):
+        if memory.budgets[side].next_sweep and (due == 0 or memory.budgets[side].next_sweep < due):
+            due = memory.budgets[side].next_sweep
+    return max(due - now(), 0.0) if due else -1
 
 
 cdef bint grow(Memory* memory) noexcept nogil:
@@ -246,34 +243,15 @@ cdef void retry_refused(Memory* memory, Budget* budget) noexcept nogil:
 cdef bint review_waiters(Memory* memory) noexcept nogil:
     if not has_waiters(memory) or now() < memory.next_review:
         return False
-    memory.next_review = now() + REVIEW_SECONDS
-    expire(memory)
+    if expire_one(memory):  # its failure may free memory, so that comes before the next is judged
+        return True
+    cdef double period = REVIEW_SECONDS if memory.timeout < 0 else min(REVIEW_SECONDS, memory.timeout)
+    memory.next_review = now() + max(period, SHORTEST_REVIEW)
+    if memory.unreleased or has_work_running_before(memory, oldest_of_all(memory).turn):
+        memory.last_progress = now()
     review_priority(memory)
     retry_refused(memory, &memory.budgets[0])
     retry_refused(memory, &memory.budgets[1])
     serve(memory)
     serve_excused(memory)
     return True
-
-
-cdef double expire(Memory* memory) noexcept nogil:
-    """Fail a waiter whose time is up and return 0, or else say how long to sleep (negative: until woken)."""
-    cdef double since, time = now()
-    cdef double due = memory.next_review if has_waiters(memory) else memory.next_sweep
-    cdef Budget* budget
-    cdef AllocationRequest* request
-    cdef int side
-    for side in range(2):
-        budget = &memory.budgets[side]
-        request = oldest_waiter(budget)
-        if request == NULL or not request.held or memory.unreleased:
-            continue
-        if request.refused or not fits(budget, request.needs.nbytes[side]):
-            since = max(request.since, budget.last_return)
-            note_stall(since, memory.timeout)
-            if 0 <= memory.timeout <= time - since:
-                resolve(request, timed_out(request, side))
-                return 0
-            if memory.timeout >= 0:
-                due = min(due, since + memory.timeout)
-    return max(due - time, 0.0) if due else -1

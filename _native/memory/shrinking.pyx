@@ -1,7 +1,7 @@
 """Gives cached memory back: whole slabs to the driver, and free pages of unpinned slabs to the system.
 
-On a GPU, freeing a slab can wait for every running kernel. So pinned and device slabs go only for a trim, a
-shortage or the limit, and only pageable ones for lying idle.
+Pinned host slabs go only for a trim, a shortage or the limit: pinning is slow, and takes locks of the whole
+driver. All other cache also goes for lying idle.
 """
 
 from aiotensor._native.core.graph cimport POOL_CHANGED, advance_and_unlock, observe
@@ -9,12 +9,12 @@ from aiotensor._native.core.threads cimport lock, now, stopping
 from aiotensor._native.devices.cpu cimport discard_pages
 from aiotensor._native.devices.device cimport Side
 from aiotensor._native.memory.asan cimport unpoison
-from aiotensor._native.memory.placement cimport SWEEP_SECONDS
+from aiotensor._native.memory.placement cimport plan_sweep
 from aiotensor._native.memory.slab_allocator cimport (
     Pool,
     Purge,
     Slab,
-    age_pages,
+    age_slabs,
     begin_purge,
     finish_purge,
     shed_cold_slabs,
@@ -96,14 +96,16 @@ cdef void empty_caches(Memory* memory) noexcept nogil:
         pass
 
 
-cdef void sweep(Memory* memory) noexcept nogil:
-    cdef bint again = False
+cdef bint sweep(Memory* memory) noexcept nogil:
     cdef int side
     for side in range(2):
-        if memory.budgets[side].pool.pageable:
-            shed_cold_slabs(&memory.budgets[side].pool)
-            purge_down_to(memory, side, 0, True)
-    for side in range(2):
-        if memory.budgets[side].pool.pageable:
-            again |= age_pages(&memory.budgets[side].pool)
-    memory.next_sweep = now() + SWEEP_SECONDS if again or not memory.growing.empty() else 0
+        budget = &memory.budgets[side]
+        if 0 < budget.next_sweep <= now():
+            shed_cold_slabs(&budget.pool)
+            if budget.pool.pageable:
+                purge_down_to(memory, side, 0, True)
+            budget.next_sweep = 0
+            if age_slabs(&budget.pool) or not memory.growing.empty():
+                plan_sweep(budget, side)
+            return True
+    return False

@@ -21,6 +21,7 @@ cdef cppclass Slab:
     Block* first
     int size_class
     size_t reserved  # its share of the pool's
+    bint was_used  # since the last sweep
     # Only in a pageable pool.
     PageSet resident  # may have been touched since they were last purged
     PageSet recent  # freed since the last sweep
@@ -75,5 +76,5 @@ cdef void shed_cold_slabs(Pool* pool) noexcept nogil
 # Chooses about `wanted` resident bytes, or as many as there are; with `only_cold`, no recent ones.
 cdef void begin_purge(Pool* pool, size_t wanted, bint only_cold, Purge* purge) noexcept nogil
 cdef void finish_purge(Pool* pool, Purge* purge) noexcept nogil
-# Ends a sweep: no page is recent any more. Returns whether any was.
-cdef bint age_pages(Pool* pool) noexcept nogil
+# Ends a sweep: no slab or page is recent any more. Returns whether any was.
+cdef bint age_slabs(Pool* pool) noexcept nogil

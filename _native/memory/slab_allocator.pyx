@@ -130,6 +130,7 @@ cdef void merge_and_list(Pool* pool, Block* block) noexcept nogil:
 
 
 cdef void give_block(Pool* pool, Block* block) noexcept nogil:
+    block.slab.was_used = True
     if pool.pageable:
         add_pages(block.slab.recent, block.offset // PAGE, pages_in(block.offset + block.nbytes))
     merge_and_list(pool, block)
@@ -186,14 +187,10 @@ cdef void shed_slabs(Pool* pool, size_t reserved) noexcept nogil:
         shed(pool, dereference(pool.free_blocks[<int>IDLE].begin()).second.slab)
 
 
-cdef inline bint is_warm(Slab* slab) noexcept nogil:
-    return has_any(slab.recent, 0, pages_in(slab.region.nbytes))
-
-
 cdef void shed_cold_slabs(Pool* pool) noexcept nogil:
     cdef vector[Slab*] cold
     for entry in pool.free_blocks[<int>IDLE]:
-        if not is_warm(entry.second.slab):
+        if not entry.second.slab.was_used:
             cold.push_back(entry.second.slab)
     for slab in cold:
         shed(pool, slab)
@@ -247,8 +244,11 @@ cdef void finish_purge(Pool* pool, Purge* purge) noexcept nogil:
         merge_and_list(pool, block)
 
 
-cdef bint age_pages(Pool* pool) noexcept nogil:
-    cdef bint any_was_recent = False
+cdef bint age_slabs(Pool* pool) noexcept nogil:
+    cdef bint any_was_used = False
     for slab in pool.slabs:
-        any_was_recent |= remove_pages(slab.recent, 0, pages_in(slab.region.nbytes)) != 0
-    return any_was_recent
+        any_was_used |= slab.was_used
+        slab.was_used = False
+        if pool.pageable:
+            remove_pages(slab.recent, 0, pages_in(slab.region.nbytes))
+    return any_was_used

@@ -1,22 +1,26 @@
 """Keeps a stream of later requests from starving a waiter.
 
-A passer is a buffer that was granted ahead of a waiter. When passers are all that a waiter lacks, and memory
-is coming back, the waiter becomes the claimant: later requests wait behind it while the passers drain.
-A waiter that would not fit without its passers gains nothing by that, so it holds nobody up.
+Small requests can pass a large one for ever, if each takes the room that the last has just given back. We
+call a buffer that was granted ahead of a waiter a *passer*. Once passers are all that a waiter lacks, it
+becomes the *claimant*: later requests wait behind it while the passers come back. The claim lapses after an
+interval in which none does. Those that are left then count as long-lived, and no waiter waits for them again.
 
-Whoever holds a passer may need more memory before giving it back, as inside a lease. So when returns pause,
-such callers are excused from waiting. One who has given its passer up is excused only for its calls up to the
-last that uses it, since the passer cannot come back before those have run.
-
-If returns stop for good, the passers were not short-lived after all: they are struck from the list, everybody
-may pass again, and the next attempt is put off.
+Whoever holds a passer may need more memory before giving it back, as inside a lease. So half way through that
+interval such callers are excused from waiting.
 """
 
 from cython.operator cimport dereference
-from libcpp.unordered_map cimport unordered_map
 
 from aiotensor._native.core.threads cimport now
-from aiotensor._native.memory.accounts cimport OWNED, Budget, Priority, available, has_waiters, oldest_waiter
+from aiotensor._native.memory.accounts cimport (
+    OWNED,
+    Budget,
+    Holdings,
+    Priority,
+    available,
+    intervals_since,
+    oldest_waiter,
+)
 from aiotensor._native.memory.forecast cimport room_for
 from aiotensor._native.memory.ledger cimport (
     Amount,
@@ -28,87 +32,58 @@ from aiotensor._native.memory.ledger cimport (
     total_from,
 )
 
-# All are seconds.
-cdef double LEAST_WAIT = 0.1  # before a waiter may be the claimant
-cdef double PAUSE = 0.15  # without a return, before callers are excused
-cdef double STOP = 0.75  # without a return, before the attempt is given up
-cdef double LEAST_BACKOFF = 0.25
-cdef double MOST_BACKOFF = 4
-
-# For each caller, the latest call that uses a passer that it has given up. A review fills it in for the
-# grants that it goes on to make. New calls have later turns, so what it leaves behind excuses none of them.
-cdef unordered_map[uintptr_t, uint64_t]* last_uses = new unordered_map[uintptr_t, uint64_t]()
-
-
-cdef void note_last_use(Buffer* buffer) noexcept nogil:
-    if buffer.caller and buffer.outlook != OWNED:
-        last_uses[0][buffer.caller] = max(last_uses[0][buffer.caller], buffer.last_use)
-
-
-cdef void note_last_uses(Entry* passers) noexcept nogil:
-    if passers != NULL and passers.last_plain != NULL:
-        if passers.change:  # a waiter's entry has none
-            note_last_use(<Buffer*>passers.owner)
-        note_last_uses(passers.left)
-        note_last_uses(passers.right)
-
-
-cdef inline bint is_kept(Buffer* buffer) noexcept nogil:
-    """Whether `passers_of` counts it."""
-    return buffer.caller != 0 and buffer.outlook == OWNED
-
 
 cdef void note_grant(Buffer* buffer, uint64_t turn, uintptr_t caller) noexcept nogil:
-    cdef Priority* priority = &buffer.memory.priority
     cdef Budget* budget = &buffer.memory.budgets[<int>buffer.side]
-    if not budget.waiting.empty() and oldest_waiter(budget).turn < turn:
-        buffer.passer_entry = add_plain(&budget.passers, turn, buffer.nbytes, buffer)
-        buffer.caller = caller
-        if is_kept(buffer):
-            priority.passers_of[caller] += 1
-        elif priority.claimant != NULL and priority.excuses:
-            note_last_use(buffer)
+    if budget.waiting.empty() or oldest_waiter(budget).turn >= turn:
+        return
+    buffer.passer_entry = add_plain(&budget.passers, turn, buffer.nbytes, buffer)
+    buffer.caller = caller
+    buffer.is_kept = True
+    cdef Holdings* holdings = &buffer.memory.priority.holdings[caller]
+    holdings.count += 1
+    holdings.kept += 1
+    if buffer.outlook != OWNED:
+        note_release(buffer)
 
 
 cdef void note_release(Buffer* buffer) noexcept nogil:
-    cdef Priority* priority = &buffer.memory.priority
-    if is_kept(buffer):
-        priority.passers_of[buffer.caller] -= 1
-        if priority.passers_of[buffer.caller] == 0:
-            priority.passers_of.erase(buffer.caller)
+    if not buffer.is_kept:
+        return
+    buffer.is_kept = False
+    cdef Holdings* holdings = &buffer.memory.priority.holdings[buffer.caller]
+    holdings.kept -= 1
+    holdings.last_use = max(holdings.last_use, buffer.last_use)
 
 
-cdef void strike_passer(Buffer* buffer) noexcept nogil:
+cdef void forget_passer(Buffer* buffer) noexcept nogil:
     remove_entry(&buffer.memory.budgets[<int>buffer.side].passers, &buffer.passer_entry)
     note_release(buffer)
-    buffer.caller = 0
+    cdef Holdings* holdings = &buffer.memory.priority.holdings[buffer.caller]
+    holdings.count -= 1
+    if holdings.count == 0:
+        buffer.memory.priority.holdings.erase(buffer.caller)
 
 
 cdef void note_return(Buffer* buffer) noexcept nogil:
     cdef Priority* priority = &buffer.memory.priority
-    # Only what was granted before the attempt counts as progress, so every attempt comes to an end.
+    # Only what was granted before the claim counts as progress, so every claim comes to an end.
     if priority.claimant != NULL and priority.claimant.needs.nbytes[<int>buffer.side]:
-        if buffer.passer_entry != NULL and buffer.passer_entry.position <= priority.newest_passer:
+        if buffer.passer_entry.position <= priority.newest_passer:
             priority.last_progress = now()
-    if buffer.passer_entry != NULL:
-        strike_passer(buffer)
+    forget_passer(buffer)
 
 
 cdef bint note_end(AllocationRequest* request) noexcept nogil:
-    cdef Priority* priority = &request.memory.priority
-    cdef bint was_claimant = priority.claimant == request
-    if was_claimant:
-        priority.claimant = NULL
-    if was_claimant or not has_waiters(request.memory):
-        priority.backoff = priority.not_before = 0
-    return was_claimant
+    if request.memory.priority.claimant != request:
+        return False
+    request.memory.priority.claimant = NULL
+    return True
 
 
 cdef AllocationRequest* candidate(Memory* memory, int side) noexcept nogil:
     """The oldest waiter that would be served if the buffers that passed it came back."""
     cdef Budget* budget = &memory.budgets[side]
-    if last_plain(&budget.passers) == NULL:
-        return NULL
     # need <= available + passers after it; or, as the ledger has it, need + passers before it <= this.
     cdef Amount most = total_from(&budget.passers, 0) + available(budget)
     cdef Entry* entry = first_below(&budget.passers, most + 1, 0)
@@ -116,56 +91,38 @@ cdef AllocationRequest* candidate(Memory* memory, int side) noexcept nogil:
         return NULL
     cdef AllocationRequest* request = <AllocationRequest*>entry.owner
     cdef Amount passed = total_from(&budget.passers, request.turn)
-    cdef double time = now()
-    if passed == 0 or time - request.since < LEAST_WAIT or time < memory.priority.not_before:
+    if passed == 0 or room_for(memory, side, request.turn) + passed < <Amount>request.needs.nbytes[side]:
         return NULL
-    if budget.last_return < max(request.since, time - STOP):
-        return NULL
-    if room_for(memory, side, request.turn) + passed < <Amount>request.needs.nbytes[side]:
+    # A claim holds everybody up, so it is for a wait that has lasted, in a pool whose memory is moving.
+    if intervals_since(request.since) < 0.5 or intervals_since(budget.last_return) >= 1:
         return NULL
     return request
 
 
 cdef void choose_claimant(Memory* memory) noexcept nogil:
     cdef Priority* priority = &memory.priority
-    if priority.claimant != NULL or not memory.pool_thread_running:  # only that thread can give up
-        return
-    cdef AllocationRequest* request
-    cdef Budget* budget
     cdef int side
     for side in range(2):
         request = candidate(memory, side)
         if request != NULL and (priority.claimant == NULL or request.turn < priority.claimant.turn):
-            budget = &memory.budgets[side]
             priority.claimant = request
-            priority.newest_passer = last_plain(&budget.passers).position
-            priority.last_progress = budget.last_return
+            priority.newest_passer = last_plain(&memory.budgets[side].passers).position
+            priority.last_progress = now()
             priority.excuses = False
-
-
-cdef void give_up(Memory* memory) noexcept nogil:
-    cdef Priority* priority = &memory.priority
-    cdef int side
-    for side in range(2):
-        while last_plain(&memory.budgets[side].passers) != NULL:
-            strike_passer(<Buffer*>last_plain(&memory.budgets[side].passers).owner)
-    priority.claimant = NULL
-    priority.backoff = min(max(2 * priority.backoff, LEAST_BACKOFF), MOST_BACKOFF)
-    priority.not_before = now() + priority.backoff
 
 
 cdef void review_priority(Memory* memory) noexcept nogil:
     cdef Priority* priority = &memory.priority
-    last_uses.clear()
+    cdef int side
     if priority.claimant == NULL:
-        return
-    cdef double quiet = now() - priority.last_progress
-    priority.excuses |= quiet >= PAUSE
-    if quiet >= STOP:
-        give_up(memory)
-    elif priority.excuses:
-        note_last_uses(memory.budgets[0].passers.root)
-        note_last_uses(memory.budgets[1].passers.root)
+        choose_claimant(memory)
+    elif intervals_since(priority.last_progress) >= 0.5 and not priority.excuses:
+        priority.excuses = True
+    elif intervals_since(priority.last_progress) >= 1:
+        priority.claimant = NULL
+        for side in range(2):
+            while last_plain(&memory.budgets[side].passers) != NULL:
+                forget_passer(<Buffer*>last_plain(&memory.budgets[side].passers).owner)
 
 
 cdef bint is_behind_claimant(Memory* memory, int side, uint64_t turn) noexcept nogil:
@@ -174,12 +131,11 @@ cdef bint is_behind_claimant(Memory* memory, int side, uint64_t turn) noexcept n
 
 
 cdef bint is_excused(Priority* priority, uint64_t turn, uintptr_t caller) noexcept nogil:
-    if not priority.excuses:
+    found = priority.holdings.find(caller)
+    if not priority.excuses or found == priority.holdings.end():
         return False
-    last_use = last_uses.find(caller)
-    if last_use != last_uses.end() and turn <= dereference(last_use).second:
-        return True
-    return priority.passers_of.count(caller) != 0
+    # A passer that has been given up still cannot come back before the calls that use it have run.
+    return dereference(found).second.kept or turn <= dereference(found).second.last_use
 
 
 cdef bint is_held_back(Memory* memory, int side, uint64_t turn, uintptr_t caller) noexcept nogil:

@@ -54,6 +54,8 @@ cdef Root root_of(Node* node) noexcept nogil:
         if node.trigger == STATUS_CHANGE:
             return NEEDS_SOMEBODY
         return NEEDS_TIME if node.trigger == POOL_THREAD else NOT_A_ROOT
+    if node.role == ALLOCATION and (<AllocationRequest*>node).deferred:  # the wait before it is the cause
+        return NOT_A_ROOT
     if node.held or node.role == STREAM:
         return NEEDS_SOMEBODY
     return NEEDS_TIME if node.role == ALLOCATION else NOT_A_ROOT

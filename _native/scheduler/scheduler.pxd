@@ -53,6 +53,7 @@ cdef bint check_usable(Call* call, Storage* storage) noexcept nogil
 cdef bint admit(Call* call, Job* job) noexcept nogil
 
 cdef void follow_gates(Call* call, Node* node, int passes) noexcept nogil
+# Due once the job has its edges, which decide whether its request is deferred.
 cdef void request_memory(Call* call, Job* job) noexcept nogil
 
 

@@ -22,7 +22,7 @@ from aiotensor._native.core.threads cimport generation, stopping
 from aiotensor._native.executor.followers cimport close_followers, set_up_followers
 from aiotensor._native.executor.lanes cimport close_lanes, release_operands, set_up_lanes
 from aiotensor._native.executor.stream_events cimport close_watcher
-from aiotensor._native.memory.buffers cimport release_memory, request_buffers, would_wait
+from aiotensor._native.memory.buffers cimport release_memory, request_buffers, resume_requests, would_wait
 from aiotensor._native.memory.oom cimport check_possible
 from aiotensor._native.memory.pool_thread cimport new_memory, trim
 from aiotensor._native.storage.coherence cimport give_up, review_evictions
@@ -144,7 +144,13 @@ cdef void follow_gates(Call* call, Node* node, int passes) noexcept nogil:
 
 
 cdef void request_memory(Call* call, Job* job) noexcept nogil:
-    call.short_of_memory |= request_buffers(call.scheduler.memory, job.buffers, job)
+    cdef bint deferred = job.short_inputs and not call.only_if_free
+    job.on_inputs_supplied = resume_job
+    call.short_of_memory |= request_buffers(call.scheduler.memory, job.buffers, job, deferred)
+
+
+cdef void resume_job(Node* job) noexcept nogil:
+    resume_requests((<Job*>job).buffers)
 
 
 # Closing: the work drains, then the threads leave, then the pools are handed back.

@@ -32,9 +32,7 @@ cdef cppclass StridedCopy(TiledCopy):
 
 # Targets do not overlap each other. Only a lone plain copy may overlap its source.
 # The job takes over the reference to `borrowed`, if `call.node` is set.
-cdef void submit_copies(
-    Call* call, vector[CopySpec]& specs, PyObject* borrowed, bint is_keeper
-) noexcept nogil
+cdef void submit_copies(Call* call, vector[CopySpec]& specs, PyObject* borrowed) noexcept nogil
 cdef bint splits_an_element(Storage* storage, Range range, size_t itemsize) noexcept nogil
 
 

@@ -6,7 +6,7 @@ from aiotensor._native.core.graph cimport ERRORS, Node, advance, depend, satisfy
 from aiotensor._native.devices.device cimport DEVICE, HOST, may_launch
 from aiotensor._native.executor.commands cimport Place
 from aiotensor._native.executor.host_kernel cimport COPY
-from aiotensor._native.executor.lanes cimport Job, add_step, mark_keeper, set_up_job, use_buffer
+from aiotensor._native.executor.lanes cimport Job, add_step, set_up_job, use_buffer
 from aiotensor._native.executor.staging cimport Step
 from aiotensor._native.executor.tiles cimport can_stay_on_device, is_serial, plan_tiles
 from aiotensor._native.memory.buffers cimport Buffer
@@ -176,9 +176,7 @@ cdef void record_accesses(Job* job, vector[CopySpec]& specs) noexcept nogil:
             record_write(spec.target.storage, target_range(&spec, i), spec.target.storage.home, job)
 
 
-cdef void submit_copies(
-    Call* call, vector[CopySpec]& specs, PyObject* borrowed, bint is_keeper
-) noexcept nogil:
+cdef void submit_copies(Call* call, vector[CopySpec]& specs, PyObject* borrowed) noexcept nogil:
     cdef vector[Node*] syncs
     if not (check_open(call) and check_operands(call, specs) and sync_gaps(call, specs, syncs)):
         follow_syncs(NULL, syncs)
@@ -197,8 +195,6 @@ cdef void submit_copies(
         return
 
     job.borrowed = borrowed
-    if is_keeper:
-        mark_keeper(job)
     if not syncs.empty():
         follow_syncs(job, syncs)
     follow_gates(call, job, ERRORS)

@@ -87,6 +87,7 @@ cdef void submit_lease(Call* call, Storage* storage, Range range, Side side, bin
     satisfy(lease.gates)
     if sync != NULL:
         depend(sync, lease.gates, ERRORS)
+        request_memory(call, sync)
         depend(lease, sync, SUPPLY | AS_OWN)
         satisfy(sync)
 

@@ -3,7 +3,14 @@
 from aiotensor._native.core.failure cimport BAD_VALUE, new_failure
 from aiotensor._native.core.graph cimport AS_OWN, ERRORS, SUPPLY, depend, new_node, release, satisfy
 from aiotensor._native.executor.lanes cimport Job, set_up_job
-from aiotensor._native.scheduler.scheduler cimport admit, check_open, check_usable, follow_gates, start_call
+from aiotensor._native.scheduler.scheduler cimport (
+    admit,
+    check_open,
+    check_usable,
+    follow_gates,
+    request_memory,
+    start_call,
+)
 from aiotensor._native.scheduler.submit_sync cimport (
     after_write,
     check_side,
@@ -73,12 +80,14 @@ cdef bint sync_stale(
     cdef Call ungated  # a sync changes no value, so it need not wait for the operation's `after`
     cdef size_t i
     start_call(&ungated, call.scheduler, call.name)
+    ungated.caller = call.caller
     for i in range(ranges.size()):
         if has_stale_bytes(storage, ranges[i], side):
             sync = plan_sync(&ungated, storage, ranges[i], side)
             if sync == NULL:
                 call.refusal = ungated.refusal
                 return False
+            request_memory(&ungated, sync)
             call.short_of_memory |= ungated.short_of_memory
             satisfy(sync)
             syncs.push_back(sync)

@@ -131,7 +131,6 @@ cdef Sync* plan_sync(Call* call, Storage* storage, Range range, Side side) noexc
         span.latest[<int>side] = retain_weak(sync)
         add_reader(span, sync)
         span = following(span, range)
-    request_memory(call, sync)
     return sync
 
 
@@ -157,6 +156,8 @@ cdef void submit_sync(Call* call, Storage* storage, Range range, Side side, bint
     follow_gates(call, sync, ERRORS)
     if moves:
         follow_everything(storage, range, sync)  # so that the memory is back by the time it ends
+    request_memory(call, sync)
+    if moves:
         begin_eviction(sync)
     if moves or side == DEVICE:
         storage.home = side
@@ -175,8 +176,9 @@ cdef void after_write(Call* call, Storage* storage, Range range, Side side) noex
         download.caller = call.caller
         sync = plan_sync(&download, storage, range, HOST)
         drop_failure(download.refusal)  # logged: the write itself stands
-        call.short_of_memory |= download.short_of_memory
         if sync != NULL:
+            request_memory(&download, sync)
+            call.short_of_memory |= download.short_of_memory
             sync.automatic = True
             satisfy(sync)
             release(sync)

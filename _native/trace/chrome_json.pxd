@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libcpp.deque cimport deque
 
-from aiotensor._native.executor.lanes cimport LANE_COUNT
+from aiotensor._native.executor.jobs cimport LANE_COUNT
 
 
 cdef enum:

@@ -22,7 +22,7 @@ from aiotensor._native.core.graph cimport (
     TraceEvent,
 )
 from aiotensor._native.core.threads cimport generation, lock, now, unlock
-from aiotensor._native.executor.lanes cimport LANE_COUNT, Job
+from aiotensor._native.executor.jobs cimport LANE_COUNT, Job
 from aiotensor._native.memory.buffers cimport AllocationRequest, Budget, Memory
 from aiotensor._native.scheduler.submit_lease cimport LeaseNode
 from aiotensor._native.trace.chrome_json cimport (

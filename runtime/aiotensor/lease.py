@@ -12,7 +12,7 @@ from aiotensor.arguments import Shape
 from aiotensor.dtypes import Array, DType
 from aiotensor.errors import ClosedError
 from aiotensor.events import After
-from aiotensor.interop import exports, streams
+from aiotensor.interop import exports, fences, streams
 
 Held = TypeVar("Held")
 
@@ -106,12 +106,14 @@ class DeviceHandle:
             wanted, own = stream or streams.LEGACY_STREAM, self._stream or streams.LEGACY_STREAM
             if wanted != own:
                 self._leased.engine.join_streams(b"__dlpack__", wanted, own)
-        return exports.as_capsule(self._leased, self._bytes(), True, max_version, copy)
+        other = None if stream == self._stream else stream  # the lease's own may be destroyed after the block
+        return exports.as_capsule(self._leased, self._bytes(), True, max_version, copy, other)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         exports.check_cuda_array(self._leased, True)
-        self._described = self._bytes()  # the consumer holds only this handle, perhaps beyond the lease
+        # The consumer holds only this handle, perhaps beyond the lease.
+        self._described = fences.protect(self._leased, self._bytes())
         interface = exports.cuda_array_interface(self._leased, self._described)
         return interface | {"stream": self._stream or streams.LEGACY_STREAM} if self._is_early else interface
 
@@ -191,7 +193,7 @@ class HostLease(Lease[Array]):
     """A lease on the host copy. Its array turns read-only when the block ends."""
 
     def _lend(self, native: LeaseHandle) -> Array:
-        self._export = native.enter()
+        self._export = fences.protect(self._leased, native.enter())
         self._array = exports.as_array(self._leased, self._export)
         return self._array
 

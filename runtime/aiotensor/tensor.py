@@ -20,7 +20,7 @@ from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
 from aiotensor.errors import DeviceError
 from aiotensor.events import After, WaitEvent
 from aiotensor.indexing import select, transposed, view_at
-from aiotensor.interop import exports, imports, pickling, torch_storage
+from aiotensor.interop import exports, fences, imports, pickling, torch_storage
 from aiotensor.lease import DeviceHandle, DeviceLease, HostLease, Lease
 from aiotensor.printing import show_values
 
@@ -422,8 +422,11 @@ class Tensor:
 
     # Exports
 
+    def _export(self, name: bytes, on_device: bool) -> Export:
+        return fences.protect(self._view, self._view.export(name, on_device))
+
     def __array__(self, dtype: DTypeLike = None, copy: bool | None = None) -> Array:
-        array = exports.as_array(self._view, self._view.export(b"np.asarray", False))
+        array = exports.as_array(self._view, self._export(b"np.asarray", False))
         return np.array(array, dtype=dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
@@ -436,13 +439,14 @@ class Tensor:
         on_device = exports.wants_device(view, view.on_device, stream, dl_device)
         if copy and view.on_device and not on_device and view.is_ready():
             return exports.downloaded_capsule(view, max_version)
-        return exports.as_capsule(view, view.export(b"__dlpack__", on_device), on_device, max_version, copy)
+        export = view.export(b"__dlpack__", on_device)
+        return exports.as_capsule(view, export, on_device, max_version, copy, stream)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         view = self._view
         exports.check_cuda_array(view, view.on_device)
-        export = view.export(b"__cuda_array_interface__", True)
+        export = self._export(b"__cuda_array_interface__", True)
         # The consumer holds only this handle, so the handle holds the bytes, whatever becomes of the storage.
         self._described = getattr(self, "_described", {}) | {(export.handle, export.offset): export}
         return exports.cuda_array_interface(view, export)
@@ -453,7 +457,7 @@ class Tensor:
         raise TypeError(f"{function.__name__}: this is an at.Tensor; pass torch.from_dlpack(await t)")
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return pickling.reduce(exports.as_array(self._view, self._view.export(b"pickle", False)), protocol)
+        return pickling.reduce(exports.as_array(self._view, self._export(b"pickle", False)), protocol)
 
     def __copy__(self) -> "Tensor":
         return Tensor(self._view)  # another handle on the same bytes

@@ -48,8 +48,8 @@ async def let_the_watcher_look(stand_in):
     await until(lambda: stand_in.calls("cuEventQuery") > polls + 10)
 
 
-def pointer_of(exporter):
-    return ImportedTensor(exporter.__dlpack__(max_version=(1, 0))).handle
+def pointer_of(exporter, stream=None):
+    return ImportedTensor(exporter.__dlpack__(stream=stream, max_version=(1, 0))).handle
 
 
 # Streams
@@ -92,6 +92,7 @@ async def test_a_lease_keeps_its_stream_alive_and_no_longer(rt, stream):
         assert alive() is not None
     del lease
     assert alive() is None
+    await rt.synchronize()
 
 
 @pytest.mark.parametrize(
@@ -176,59 +177,14 @@ async def test_an_array_may_be_refilled_while_its_upload_waits_for_the_bus(rt, s
 # Exchange
 
 
-@pytest.mark.parametrize("context_events", [True, False])
-async def test_an_exported_block_waits_for_its_consumers_kernels(limited, stand_in, stream, context_events):
-    if not context_events:
-        stand_in.fail("cuCtxRecordEvent", 801, -1)
-    rt = limited(MIB)
-    tensor = await rt.zeros(MIB, "uint8", on_device=True)
-    gate = stand_in.gate(stream)
-    try:
-        stand_in.launch(stream, pointer_of(tensor), 0, MIB, 99)
-        stand_in.drop_stream(stream)
-        del tensor
-        successor = rt.full(MIB, 1, "uint8", on_device=True)
-        await until(lambda: stand_in.calls("cuCtxRecordEvent" if context_events else "cuCtxSynchronize"))
-        assert rt.stats().device.waiting == 1
-    finally:
-        stand_in.open_gate(gate)
-    assert (await successor.numpy() == 1).all()
-    assert stand_in.calls("cuCtxSynchronize") == (not context_events)
-
-
-async def test_released_blocks_share_a_fence(rt, stand_in, stream):
-    tensors = [await rt.zeros(256, "uint8", on_device=True) for _ in range(50)]
-    await asyncio.sleep(0)  # the callback that woke this task holds the last tensor until the task yields
-    gate = stand_in.gate(stream)
-    while tensors:
-        pointer_of(tensors.pop())
-    assert rt.stats().device.in_use == 50 * 256
-    stand_in.open_gate(gate)
-    await rt.trim()
-    assert rt.stats().device.in_use == 0
-    assert 1 <= stand_in.calls("cuCtxRecordEvent") <= 2
-
-
-async def test_the_devices_fence_spoils_a_graph_capture_and_outlasts_it(rt, stand_in, stream):
-    tensor = await rt.zeros(256, "uint8", on_device=True)
-    stand_in.capture(stream, 1)
-    pointer_of(tensor)
-    del tensor
-    await until(lambda: stand_in.calls("cuCtxSynchronize") >= 2)
-    assert rt.stats().device.in_use == 256 and stand_in.spoiled_captures()
-    stand_in.capture(stream, 0)
-    await rt.trim()
-    assert rt.stats().device.in_use == 0
-
-
 async def test_memory_that_was_never_exported_is_pooled_without_a_fence(rt, stand_in):
     for _ in range(20):
         await (await rt.zeros(1000).to_device()).free()
     assert stand_in.calls("cuMemAlloc") == stand_in.calls("cuMemHostAlloc") == 1
-    assert stand_in.calls("cuCtxRecordEvent") == stand_in.calls("cuCtxSynchronize") == 0
+    assert stand_in.calls("cuStreamIsCapturing") == 0  # it comes with each fence
 
 
-async def test_both_protocols_give_the_views_own_pointer(make_runtime):
+async def test_both_protocols_give_the_views_own_pointer(make_runtime, stand_in):
     whole = await make_runtime("cuda:1").zeros((4, 3), "int16", on_device=True)
     row = whole[1:]
     assert row.__dlpack_device__() == (2, 1)
@@ -240,7 +196,7 @@ async def test_both_protocols_give_the_views_own_pointer(make_runtime):
         "strides": None,
         "stream": None,
     }
-    for stream in (None, -1, 1, 2, 0x7000):
+    for stream in (None, -1, 1, 2, stand_in.new_stream(1)):
         assert ImportedTensor(row.__dlpack__(stream=stream)).handle == pointer_of(whole) + 6
     with pytest.raises(ValueError, match="stream=0"):
         row.__dlpack__(stream=0)

@@ -46,9 +46,9 @@ def test_cuda():
         #define ERROR(name, value) static_assert(CUDA_ERROR_##name == value);
         CUDA_CONSTANTS(CONSTANT)
         CUDA_STICKY_ERRORS(ERROR)
-        static_assert(cuda::API_VERSION == 12000 && cuda::CONTEXT_EVENTS_VERSION == 12050);
+        static_assert(cuda::API_VERSION == 12000);
     """
-    for name, asked in (wanted | {"CtxRecordEvent": 12050}).items():
+    for name, asked in wanted.items():
         # The driver gives the newest form that is no newer than the version asked for.
         given = max(int(v) for v in re.findall(rf"\*PFN_cu{name}_v(\d+)\)", typedefs) if int(v) <= asked)
         source += f"static_assert(same<decltype(cuda::Api::{name}), PFN_cu{name}_v{given}>);\n"

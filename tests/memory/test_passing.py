@@ -147,9 +147,7 @@ async def test_an_export_that_a_call_holds_is_expected_back(
 ):
     rt = limited((3 if of_another_runtime else 5) * UNIT, memory_timeout=None)
     borrower = make_runtime() if of_another_runtime else rt
-    gate, target, earlier = borrower.event(), units(borrower, 2).wait(), rt.event()
-    if of_another_runtime:
-        rt.empty(0).clear(after=earlier)  # or the waiter would be known to be stuck
+    gate, target = borrower.event(), units(borrower, 2).wait()
 
     async def use(array):
         await KEEPERS[keeper](borrower, target, array, gate)
@@ -161,7 +159,6 @@ async def test_an_export_that_a_call_holds_is_expected_back(
     assert pool(rt).waiting == 2
     gate.set_result(None)
     await asyncio.wait_for(asyncio.gather(task, last), 20)
-    earlier.set_result(None)
 
 
 async def test_later_leases_keep_no_request_behind_a_stuck_waiter(limited):

@@ -120,9 +120,24 @@ def test_large_tensors_of_many_sizes_share_a_few_slabs(rt, stand_in, order):
     sizes = random.Random(0).choices(range(20 * MIB, 80 * MIB), k=200)
     for nbytes in sorted(sizes) if order == "growing" else sizes:
         allocate(rt, nbytes).free().wait()
-    assert stand_in.calls("cuMemAlloc") <= 6 and stand_in.calls("cuMemFree") == 0
+    assert stand_in.calls("cuMemAlloc") <= 6
     rt.trim().wait()
     assert stand_in.calls("cuMemFree") == stand_in.calls("cuMemAlloc")
+
+
+@counted
+def test_idle_device_memory_goes_back_while_busy_and_pinned_memory_stay(rt, stand_in):
+    rt.zeros(8 * MIB, "uint8").free().wait()
+    busy, idle = allocate(rt, 8 * MIB), allocate(rt, 100 * MIB)
+    idle.free().wait()
+    deadline = time.monotonic() + 60
+    while not stand_in.calls("cuMemFree"):
+        busy.free().wait()
+        busy = allocate(rt, 8 * MIB)
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert rt.stats().device.reserved == rt.stats().host.reserved == 8 * MIB
+    assert stand_in.calls("cuMemAlloc") == 2
 
 
 @counted

@@ -11,6 +11,7 @@ from aiotensor._native.bindings.view import View, allocate, wrap_address, wrap_a
 from aiotensor.arguments import as_integer
 from aiotensor.dtypes import DLPACK_ELEMENTS, Array, Element
 from aiotensor.events import WaitEvent
+from aiotensor.interop.fences import protect_capsule
 from aiotensor.interop.streams import CPU, CUDA
 
 
@@ -67,7 +68,7 @@ def _copy_of(view: View, export: Export, on_device: bool) -> Export:
     op = OpBuilder(view.engine, b"__dlpack__")
     op.copy(copy, as_view(view, export))
     op.submit(None).wait()
-    return (copy.export if export.fences_device else copy.unfenced_export)(b"__dlpack__", True)
+    return copy.unfenced_export(b"__dlpack__", True)
 
 
 def _came_unflagged(view: View) -> bool:
@@ -80,7 +81,16 @@ def _is_versioned(max_version: Any) -> bool:
     return max_version is not None and _as_pair("max_version", max_version)[0] >= 1
 
 
-def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, copy: bool | None) -> object:
+def as_capsule(
+    view: View,
+    export: Export,
+    on_device: bool,
+    max_version: Any,
+    copy: bool | None,
+    stream: Any = None,
+    is_fenced: bool = False,
+) -> object:
+    """A capsule for a consumer that has named `stream`. With `is_fenced`, the caller has seen to fences."""
     versioned = _is_versioned(max_version)
     if copy:
         export = _copy_of(view, export, on_device)
@@ -90,9 +100,11 @@ def as_capsule(view: View, export: Export, on_device: bool, max_version: Any, co
             f"__dlpack__: tensor {view.id} wraps read-only memory, which a legacy capsule cannot say. "
             "Ask for max_version=(1, 0) or copy=True"
         )
+    export, stream = (export, 0) if is_fenced else protect_capsule(view, export, on_device, stream)
     element = DLPACK_ELEMENTS[view.dtype]
     strides = None if copy else _strides(view)
-    return to_capsule(export, view.shape, strides, element, device_of(view, on_device), versioned, bool(copy))
+    device = device_of(view, on_device)
+    return to_capsule(export, view.shape, strides, element, device, versioned, bool(copy), stream)
 
 
 def plain_capsule(view: View, export: Export, on_device: bool, element: Element | None = None) -> object:

@@ -1,6 +1,6 @@
 """`framework=`: tensors handed out as the arrays of NumPy, PyTorch, JAX or CuPy.
 
-On CUDA, each library says what a released block must wait for, so that none needs the whole device's fence.
+On CUDA, each library says what a released block must wait for.
 """
 
 import contextlib
@@ -18,8 +18,8 @@ from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.view import View
 from aiotensor.dtypes import DLPACK_ELEMENTS
-from aiotensor.interop import exports
-from aiotensor.interop.streams import CPU, CUDA, LEGACY_STREAM, PER_THREAD_STREAM
+from aiotensor.interop import exports, fences
+from aiotensor.interop.streams import CPU, CUDA
 from aiotensor.threads import ThreadPool
 
 FrameworkName: TypeAlias = Literal["numpy", "torch", "jax", "cupy"]
@@ -54,11 +54,7 @@ class Framework(ABC):
 
     def _fence(self, export: Export, card: int) -> None:
         # Host memory is pinned, so even a library without streams may be the source of a queued upload.
-        stream, owner = self._stream_in_use(card)
-        if stream == PER_THREAD_STREAM:  # no other thread can name it
-            export.fence_device()
-        else:
-            export.fence_stream(0 if stream == LEGACY_STREAM else stream, owner)
+        fences.fence_stream(export, *self._stream_in_use(card))
 
     def _stream_in_use(self, card: int) -> tuple[int, object]:
         return self._stream or (self._current_stream(card) if self._has_cuda() else (0, None))
@@ -109,7 +105,7 @@ class _Producer:
 
     def __dlpack__(self, *, max_version: Any = None, copy: bool | None = None, **ignored: Any) -> object:
         return exports.as_capsule(
-            self._view, self._export, self._on_device, max_version, copy or self._copies
+            self._view, self._export, self._on_device, max_version, copy or self._copies, is_fenced=True
         )
 
 
@@ -206,7 +202,7 @@ class _Jax(Framework):
         """A copy in JAX's own memory. `borrowed` is kept until that has been made.
 
         XLA lets go of memory once the kernels that read it are queued, on a stream that it does not name.
-        Only the whole device's fence would cover that, and it would spoil the graphs that XLA captures.
+        Waiting for all of JAX's arrays would cover that too, but would keep each batch for much longer.
         """
         own, witness = self._copy_with_witness(borrowed)  # the user may donate or delete the copy
 
@@ -225,12 +221,7 @@ class _Jax(Framework):
         try:
             return jax.block_until_ready(function(argument))
         finally:
-            # The function may have stored its results anywhere, and JAX has no stream to wait for.
-            for array in jax.live_arrays():
-                with contextlib.suppress(RuntimeError):  # deleted meanwhile, or failed: its owner is told
-                    if not array.is_ready():
-                        array.block_until_ready()
-            jax.effects_barrier()
+            fences.wait_for_jax(jax)  # the function may have stored its results anywhere
 
 
 class _CuPy(Framework):

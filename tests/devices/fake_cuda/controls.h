@@ -11,6 +11,7 @@ void stand_in_reset(int count) {
     machine.progress.wait(lock, [] { return machine.busy.empty(); });
     machine.sticky = 0;
     machine.spoiled_captures = 0;
+    machine.about_to_capture = nullptr;
     machine.room = machine.pinned_room = CAPACITY;
     machine.faults.clear();
     machine.calls.clear();
@@ -41,9 +42,24 @@ void stand_in_miscompute() { CONTROL; machine.miscomputes = true; }
 void stand_in_pause(int paused) { CONTROL; machine.paused = paused; }
 
 size_t stand_in_new_stream(int card) { CONTROL; return machine.new_stream(card); }
+size_t stand_in_new_blocking_stream(int card) { CONTROL; return machine.new_stream(card, true); }
 void stand_in_drop_stream(uintptr_t stream) { CONTROL; machine.streams.erase(stream); }
 void stand_in_capture(uintptr_t stream, int on) { CONTROL; machine.streams.at(stream)->capturing = on; }
 void stand_in_open_gate(int gate) { CONTROL; machine.closed_gates.erase(gate); }
+
+// Another thread begins a capture at the worst moment: after any check, and before the next event's record.
+void stand_in_capture_at_next_record(uintptr_t stream, int briefly) {
+    CONTROL;
+    machine.about_to_capture = machine.streams.at(stream);
+    machine.captures_briefly = briefly;
+}
+
+size_t stand_in_gate_copies(size_t least_size) {
+    CONTROL;
+    machine.gated_size = least_size;
+    machine.closed_gates.insert(machine.size_gate = ++machine.last_gate);
+    return machine.size_gate;
+}
 
 size_t stand_in_gate(uintptr_t stream) {
     CONTROL;

@@ -1,6 +1,7 @@
 // A libcuda.so.1 for tests. It reports each of the driver's rules that its caller breaks.
 // It does not share the product's prototypes, so that a mistake in those shows.
 #include <atomic>
+#include <utility>
 
 #include "kernel_source.h"
 #include "machine.h"
@@ -61,9 +62,22 @@ struct Call {
         return error ? nullptr : &found->second;
     }
 
+    // An event that is to be waited for. One from inside a capture is refused, and invalidates that.
+    Event* recorded_event(uintptr_t handle) {
+        Event* found = event(handle);
+        if (found && !found->recorded) error = broken("an event that was never recorded counts as complete");
+        else if (found && found->captured_in) {
+            machine.spoiled_captures += found->captured_in->capturing;
+            error = 907;
+        }
+        return error ? nullptr : found;
+    }
+
     int enqueue(uintptr_t handle, Command& command) {
         if (handle <= PER_THREAD_STREAM) return broken("the default stream breaks the overlap of all others");
-        if (auto found = stream(handle)) machine.enqueue(found, std::move(command));
+        auto found = stream(handle);
+        if (found && found->blocking) return broken("the work would synchronise with the default stream");
+        if (found) machine.enqueue(found, std::move(command));
         return error;
     }
 
@@ -98,6 +112,7 @@ int copy(Call& call, Pointer target, int target_card, Pointer source, int source
     if (!to || !from) return call.broken("not inside an allocation of this card");
     if (to < from + size && from < to + size) return call.broken("the ranges overlap");
     command.run = [=] { memcpy(to, from, size); };
+    if (size >= machine.gated_size) command.gate = machine.size_gate;
     return call.enqueue(stream, command);
 }
 
@@ -228,17 +243,6 @@ int cuCtxSynchronize() {
     return call.spoils_a_capture() ? 900 : machine.wait(call.lock, machine.everything(call.card));
 }
 
-int cuCtxRecordEvent(void* context, uintptr_t handle) {
-    ENTER(NOTHING);
-    Event* event = call.event(handle);
-    if (!event) return call.error;
-    if (event->card != card_of(context)) return call.broken("an event of another context", 400);
-    if (call.spoils_a_capture()) return 900;
-    event->recorded = true;
-    event->points = machine.everything(event->card);
-    return 0;
-}
-
 // Memory
 
 int cuMemAlloc(Pointer* address, size_t size) {
@@ -346,8 +350,7 @@ int cuLaunchKernel(void* kernel, unsigned blocks, unsigned rows, unsigned layers
 
 int cuStreamCreate(uintptr_t* stream, unsigned flags) {
     ENTER(WORKER);
-    if (flags != 1) return call.broken("the stream would synchronise with the default one");
-    *stream = machine.new_stream(call.card);
+    *stream = machine.new_stream(call.card, flags != 1);
     return 0;
 }
 
@@ -364,16 +367,17 @@ int cuStreamSynchronize(uintptr_t handle) {
 
 int cuStreamIsCapturing(uintptr_t handle, int* status) {
     ENTER(CONTEXT);
-    if (auto stream = call.stream(handle)) *status = stream->capturing;
-    return call.error;
+    auto stream = call.stream(handle);
+    if (!stream) return call.error;
+    *status = stream->capturing;
+    return machine.is_tied_to_a_capture(stream) ? 906 : 0;
 }
 
 int cuStreamWaitEvent(uintptr_t stream_handle, uintptr_t handle, unsigned) {
     ENTER(CONTEXT);
     auto stream = call.stream(stream_handle);
-    Event* event = call.event(handle);
+    Event* event = call.recorded_event(handle);
     if (call.error) return call.error;
-    if (!event->recorded) return call.broken("an event that was never recorded counts as complete");
     if (stream->capturing) return call.broken("a graph cannot wait for work outside it");
     machine.enqueue(stream, Command{nullptr, {}, 0, event->points});
     return 0;
@@ -397,25 +401,30 @@ int cuEventRecord(uintptr_t handle, uintptr_t stream_handle) {
     Event* event = call.event(handle);
     if (call.error) return call.error;
     if (event->card != stream->card) return call.broken("an event of another context", 400);
-    if (stream->capturing) return call.broken("the event would become part of a graph");
+    auto racing = std::exchange(machine.about_to_capture, nullptr);
+    if (racing) racing->capturing = true;
+    if (machine.is_tied_to_a_capture(stream)) {
+        machine.spoiled_captures++;
+        return 906;
+    }
     event->recorded = true;
-    event->points = {{stream, stream->queued}};
+    event->points = machine.so_far(stream);
+    event->captured_in = stream->capturing ? stream : nullptr;
+    if (racing && machine.captures_briefly) racing->capturing = false;
     return 0;
 }
 
 int cuEventQuery(uintptr_t handle) {
     ENTER(OWN_THREAD);
-    Event* event = call.event(handle);
+    Event* event = call.recorded_event(handle);
     if (!event) return call.error;
-    if (!event->recorded) return call.broken("an event that was never recorded counts as complete");
     return Machine::passed(event->points) ? 0 : 600;
 }
 
 int cuEventSynchronize(uintptr_t handle) {
     CLEANING(OWN_THREAD);
-    Event* event = call.event(handle);
+    Event* event = call.recorded_event(handle);
     if (!event) return call.error;
-    if (!event->recorded) return call.broken("an event that was never recorded counts as complete");
     if (!(event->flags & 1)) return call.broken("spins on an event without BLOCKING_SYNC");
     return machine.wait(call.lock, event->points);
 }
@@ -426,7 +435,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int wanted, uint64_t,
         F(cuInit), F(cuGetErrorName), F(cuGetErrorString), F(cuDeviceGetCount), F(cuDeviceGet),
         F(cuDeviceGetName), F(cuDeviceTotalMem), F(cuDevicePrimaryCtxRetain), F(cuCtxSetCurrent),
         F(cuCtxPushCurrent), F(cuCtxPopCurrent), F(cuThreadExchangeStreamCaptureMode), F(cuCtxSynchronize),
-        F(cuCtxRecordEvent), F(cuMemAlloc), F(cuMemHostAlloc), F(cuMemFree), F(cuMemFreeHost),
+        F(cuMemAlloc), F(cuMemHostAlloc), F(cuMemFree), F(cuMemFreeHost),
         F(cuMemcpyHtoDAsync), F(cuMemcpyDtoHAsync), F(cuMemcpyDtoDAsync), F(cuMemsetD8Async),
         F(cuMemsetD16Async), F(cuMemsetD32Async), F(cuMemsetD2D8Async), F(cuMemsetD2D32Async),
         F(cuStreamCreate), F(cuStreamDestroy), F(cuStreamSynchronize), F(cuStreamIsCapturing),
@@ -434,7 +443,7 @@ int cuGetProcAddress_v2(const char* name, void** function, int wanted, uint64_t,
         F(cuStreamWaitEvent), F(cuModuleLoadData), F(cuModuleGetFunction), F(cuLaunchKernel),
     };
     if (wanted > version) return 1;
-    if (wanted != (strcmp(name, "cuCtxRecordEvent") ? 12000 : 12050)) {
+    if (wanted != 12000) {
         Lock lock(machine.mutex);
         return machine.broken(name, "another version may take other arguments");
     }

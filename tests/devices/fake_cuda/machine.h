@@ -50,6 +50,7 @@ struct Command {
 
 struct Stream {
     int card;
+    bool blocking = false;  // it and the default stream wait for each other
     bool capturing = false;
     std::deque<Command> commands;
     uint64_t queued = 0, done = 0;
@@ -60,6 +61,7 @@ struct Event {
     unsigned flags;
     bool recorded = false;
     std::vector<Point> points;
+    std::shared_ptr<Stream> captured_in;  // it was last recorded inside this stream's capture
 };
 
 struct Fault {
@@ -84,6 +86,10 @@ struct Machine {
     bool paused = false;
     bool miscomputes = false;
     size_t spoiled_captures = 0;
+    std::shared_ptr<Stream> about_to_capture;  // it begins just before the next cuEventRecord
+    bool captures_briefly = false;  // and ends just after it
+    size_t gated_size = 0;  // copies of this size or more wait at `size_gate`
+    int size_gate = 0;
     size_t room = CAPACITY, pinned_room = CAPACITY;
     std::map<std::string, Fault> faults;
     std::map<std::string, long> calls;
@@ -149,8 +155,8 @@ struct Machine {
         return found == streams.end() ? nullptr : found->second;
     }
 
-    uintptr_t new_stream(int card) {
-        streams[last_handle += 16] = std::make_shared<Stream>(Stream{card});
+    uintptr_t new_stream(int card, bool blocking = false) {
+        streams[last_handle += 16] = std::make_shared<Stream>(Stream{card, blocking});
         return last_handle;
     }
 
@@ -170,6 +176,27 @@ struct Machine {
             if (stream->card == card) points.push_back({stream, stream->queued});
         }
         return points;
+    }
+
+    // What an event on the stream waits for.
+    std::vector<Point> so_far(const std::shared_ptr<Stream>& stream) {
+        auto& legacy = default_streams[stream->card];
+        std::vector<Point> points = {{stream, stream->queued}};
+        if (stream->blocking) points.push_back({legacy, legacy->queued});
+        for (auto& other : busy) {
+            if (stream == legacy && other->blocking && other->card == stream->card) {
+                points.push_back({other, other->queued});
+            }
+        }
+        return points;
+    }
+
+    // The default stream cannot be used while a blocking one captures.
+    bool is_tied_to_a_capture(const std::shared_ptr<Stream>& stream) {
+        for (auto& [handle, other] : streams) {
+            if (other->blocking && other->capturing && stream == default_streams[other->card]) return true;
+        }
+        return false;
     }
 
     static bool passed(const std::vector<Point>& points) {
