@@ -86,3 +86,17 @@ async def test_a_trace_is_written_when_a_cancelled_scope_is_left(rt, tmp_path):
             scope.cancel()
             await asyncio.Event().wait()
     assert len(json.loads((tmp_path / "trace.json").read_text())["traceEvents"]) > 1000
+
+
+@pytest.mark.parametrize("closed", ["async with", "aclose", "the iterator"])
+async def test_a_pipelines_calls_have_ended_when_a_cancelled_scope_is_left(closed):
+    began, ended = asyncio.Event(), []
+    pipeline = at.Pipeline([1]).map(hold(began, ended))
+    items = aiter(pipeline)
+    block = {"async with": pipeline, "aclose": aclosing(pipeline), "the iterator": aclosing(items)}[closed]
+    with anyio.CancelScope() as scope:
+        cancelling = asyncio.create_task(began.wait())
+        cancelling.add_done_callback(lambda _: scope.cancel())
+        async with block:
+            await anext(items)
+    assert ended == [1] and scope.cancelled_caught

@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, overload
 
+from aiotensor.cancellation import finish, finish_if_cancelled
 from aiotensor.pipeline.checks import as_seconds, check_callable, check_weight_function
 from aiotensor.pipeline.functions import name_of
 from aiotensor.pipeline.run import PipelineIterator, Run, StageSpec
@@ -155,19 +156,24 @@ class Pipeline(Generic[T_co]):
         """End the passes under way, here and in pipelines built on this one, and wait for their cleanup.
 
         Items in flight are dropped, async calls are cancelled, and a source that is a generator is
-        closed. A call on a thread cannot be interrupted, so it is waited for. Cancelling ends only
-        the wait. A source that can be read again may still be, afterwards.
+        closed. A call on a thread cannot be interrupted, so it is waited for. A timeout ends only
+        the wait; `async with` always waits. A source that can be read again may still be, afterwards.
         """
-        async with AsyncExitStack() as closing:
-            for run in list(self._passes[-1]):
-                run.stop()
-                closing.push_async_callback(run.aclose)
+        await finish_if_cancelled(self._stop_passes().aclose())
+
+    def _stop_passes(self) -> AsyncExitStack:
+        """Closing the result waits for their cleanup."""
+        closing = AsyncExitStack()
+        for run in list(self._passes[-1]):
+            run.stop()
+            closing.push_async_callback(run.aclose)
+        return closing
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        await self.aclose()
+        await finish(self._stop_passes().aclose())
 
     def stats(self) -> PipelineStats:
         """The figures of the latest pass, whether it is running or has ended."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Generic, NoReturn, Self, TypeVar
 
+from aiotensor.cancellation import finish_if_cancelled
 from aiotensor.pipeline.stages.base import Stage
 from aiotensor.pipeline.stages.source import Input
 from aiotensor.pipeline.stats import PipelineStats
@@ -232,7 +233,7 @@ class PipelineIterator(Generic[T_co]):
         """End this pass, as `Pipeline.aclose` ends them all."""
         self._start = None
         if self._run is not None:
-            await self._run.aclose()
+            await finish_if_cancelled(self._run.aclose())
 
     def _stop(self) -> None:
         self._start = None
