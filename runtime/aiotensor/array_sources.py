@@ -33,7 +33,10 @@ _ALIGNMENT = 64
 
 def can_change(data: Any, source: Source) -> bool:
     """Whether something that the scheduler does not see can write `source`, which was made of `data`."""
-    if type(data) is not np.ndarray and type(data).__module__.startswith("jax"):
+    if type(data) is np.ndarray:
+        if data.base is None:
+            return True
+    elif type(data).__module__.startswith("jax"):
         return False
     if isinstance(source, View):  # a Tensor's, or one that was made for another library's device array
         return data is not source and not hasattr(data, "_view")
@@ -62,7 +65,7 @@ def copy_at_call(
             has_device_array |= type(source) is View
     if nbytes <= _SMALL and not has_device_array:
         for place in changing:
-            sources[place] = np.array(sources[place], order="C")
+            sources[place] = sources[place].copy()  # type: ignore[union-attr]
     else:
         after = list(after) if isinstance(after, Iterator) else after
         op = OpBuilder(engine, name, after)
