@@ -1,5 +1,5 @@
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 from typing_extensions import disjoint_base
 
@@ -32,4 +32,4 @@ class ImportedTensor:
     def __new__(cls, capsule: object) -> Self: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-def addresses_if_alike(producers: Sequence[object]) -> list[int] | None: ...
+def copy_if_small(producer: object, most_bytes: int, dtype_of: Callable[[tuple[int, int]], Any]) -> Any: ...

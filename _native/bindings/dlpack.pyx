@@ -1,8 +1,11 @@
 """DLPack capsules, out and in, in both the versioned and the legacy form."""
 
-from cpython.buffer cimport PyBuffer_FillInfo
+from numpy import empty
+
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 from libcpp.unordered_set cimport unordered_set
 from libcpp.vector cimport vector
 
@@ -255,29 +258,32 @@ cdef bint fits_its_storage(producer, DLTensor* tensor) except -1:
     return start != 0 and (first + size) * itemsize <= nbytes
 
 
-def addresses_if_alike(producers):
-    """Where each PyTorch tensor lies, if they are alike, contiguous and on the host; else None."""
-    kind = type(producers[0])
-    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+def copy_if_small(producer, size_t most_bytes, dtype_of):
+    """A NumPy copy of a contiguous PyTorch tensor on the host, with no capsule; None for any other.
+
+    `dtype_of` gives the dtype for a DLPack element, or None.
+    """
+    capsule = getattr(type(producer), "__dlpack_c_exchange_api__", None)
     if not PyCapsule_IsValid(<PyObject*>capsule, "dlpack_exchange_api"):
         return None
     cdef Exchange* exchange = <Exchange*>PyCapsule_GetPointer(<PyObject*>capsule, "dlpack_exchange_api")
     if exchange.major != 1 or exchange.describe == NULL:
         return None
     cdef DLTensor tensor
-    cdef vector[int64_t] first, traits
-    cdef list addresses = []
-    for producer in producers:
-        if type(producer) is not kind:
-            return None
-        exchange.describe(<PyObject*>producer, &tensor)
-        traits.assign(tensor.shape, tensor.shape + tensor.ndim)
-        traits.push_back(<int64_t>tensor.lanes << 16 | tensor.code << 8 | tensor.bits)
-        if not addresses:
-            first = traits
-        if traits != first or tensor.device_type != CPU or tensor.data == NULL or not is_compact(&tensor):
-            return None
-        if not fits_its_storage(producer, &tensor):
-            return None
-        addresses.append(<size_t>tensor.data + tensor.byte_offset)
-    return addresses
+    exchange.describe(<PyObject*>producer, &tensor)
+    if tensor.device_type != CPU or tensor.data == NULL or tensor.lanes != 1 or not is_compact(&tensor):
+        return None
+    cdef size_t nbytes = tensor.bits // 8
+    cdef list shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
+    for axis in range(tensor.ndim):
+        nbytes *= tensor.shape[axis]
+    if nbytes > most_bytes or not fits_its_storage(producer, &tensor):
+        return None
+    if (dtype := dtype_of((tensor.code, tensor.bits))) is None:
+        return None
+    copy = empty(shape, dtype)
+    cdef Py_buffer view
+    PyObject_GetBuffer(copy, &view, PyBUF_WRITABLE)
+    memcpy(view.buf, <char*>tensor.data + tensor.byte_offset, nbytes)
+    PyBuffer_Release(&view)
+    return copy

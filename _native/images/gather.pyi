@@ -4,17 +4,16 @@ import numpy as np
 from numpy.typing import NDArray
 from typing_extensions import disjoint_base
 
-from aiotensor._native.bindings.host_kernels import HostKernelOwner
-from aiotensor._native.images.file_ranges import FileRanges, SharedReads
 from aiotensor._native.images.transform import Transform
+from aiotensor._native.io.file_ranges import FileRanges, SharedReads
 from aiotensor._native.loader.gather import Gather
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
 
 @disjoint_base
 class ImageBatch(Gather):
     transform: Transform
     def __new__(
-        cls, transform: Transform, order: SampleOrder, step: int, count: int, raises: bool = False
+        cls, transform: Transform, order: SampleOrder, step: int, count: int, subject: str
     ) -> Self: ...
     def set_files(self, ranges: FileRanges, rows: NDArray[np.int64]) -> None: ...
     def set_path(self, place: int, path: bytes) -> None: ...
@@ -25,7 +24,6 @@ class ImageBatch(Gather):
     def weigh(self) -> None: ...
     def render(self, place: int, array: NDArray[Any] | None = None) -> bool: ...
     def fail(self, place: int, message: bytes) -> None: ...
-    def is_complete(self) -> bool: ...
 
 @disjoint_base
 class Inspection(SharedReads): ...
@@ -33,7 +31,3 @@ class Inspection(SharedReads): ...
 @disjoint_base
 class ArrayImages(Gather):
     def __new__(cls, transform: Transform, order: SampleOrder, rows: Gather) -> Self: ...
-
-@disjoint_base
-class TensorImage(HostKernelOwner):
-    def __new__(cls, transform: Transform, order: SampleOrder, shape: tuple[int, ...]) -> Self: ...

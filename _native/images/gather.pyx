@@ -3,15 +3,13 @@
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
-from libcpp.atomic cimport atomic
 from libcpp.string cimport string, to_string
 from libcpp.vector cimport vector
 
-from aiotensor._native.bindings.host_kernels cimport HostKernelOwner
 from aiotensor._native.core.failure cimport BAD_FORMAT, OUT_OF_MEMORY, Failure, new_failure
 from aiotensor._native.executor.host_kernel cimport CUSTOM, HostKernel
 from aiotensor._native.executor.launches cimport row_conversion
-from aiotensor._native.images.file_ranges cimport (
+from aiotensor._native.io.file_ranges cimport (
     Contents,
     FileRange,
     FileRanges,
@@ -32,7 +30,7 @@ from aiotensor._native.images.transform cimport (
 from aiotensor._native.kernels.convert cimport element_size
 from aiotensor._native.kernels.gather cimport gather_part
 from aiotensor._native.loader.gather cimport Gather
-from aiotensor._native.loader.sample_order cimport OrderState, SampleOrder, random_key
+from aiotensor._native.loader.order cimport OrderState, SampleOrder, random_key
 
 cdef enum:
     # Weights, in bytes of plain copying.
@@ -129,8 +127,7 @@ cdef cppclass Sample:
 cdef cppclass Decoding(Rendering):
     uint64_t most_pixels
     vector[Sample] samples
-    bint raises
-    atomic[bint] incomplete
+    string subject
 
 
 cdef const uint8_t* encoded_bytes(Sample* sample, size_t* size) noexcept nogil:
@@ -165,10 +162,11 @@ cdef const uint8_t* render_sample(Decoding* decoding, const Options* options, Sa
     return render_jpeg(options, data, size, decoding.most_pixels, sample.key)
 
 
-cdef Failure* describe_failure(Sample* sample, size_t position) noexcept nogil:
+cdef Failure* describe_failure(Decoding* decoding, size_t position) noexcept nogil:
+    cdef Sample* sample = &decoding.samples[position]
     if sample.state == FAILED:
         return new_failure(BAD_FORMAT, sample.problem)
-    cdef string message = string(<const char*>b"stack: the image at position ")
+    cdef string message = decoding.subject
     message.append(to_string(position)).append(<const char*>b" cannot be decoded: ").append(last_problem())
     return new_failure(OUT_OF_MEMORY if ran_out_of_memory() else BAD_FORMAT, message)
 
@@ -177,6 +175,7 @@ cdef Failure* decode(
     Decoding* decoding, const Options* options, char* target, size_t position, size_t count, bint streaming
 ) noexcept nogil:
     cdef const uint8_t* pixels
+    cdef Failure* failure
     cdef size_t index
     for index in range(position, position + count):
         pixels = render_sample(decoding, options, &decoding.samples[index])
@@ -184,10 +183,10 @@ cdef Failure* decode(
             interleave(target, options, pixels)
         elif pixels != NULL:
             write_sample(target, options, pixels, streaming)
-        elif decoding.raises:
-            return describe_failure(&decoding.samples[index], index)
         else:
-            decoding.incomplete.store(True)
+            failure = describe_failure(decoding, index)
+            failure.seen = True  # it is raised in the place of its batch
+            return failure
         target += sample_size(options)
     return NULL
 
@@ -208,8 +207,8 @@ cdef class ImageBatch(Gather):
     """The images at `count` steps of `order`, from `step` on. Its own steps, or places, count from 0.
 
     Say where each image is, and run `inspection()`. What is then `undecided()` must be given to `render`
-    or to `fail` before the kernel runs. If the kernel cannot finish an image it fails, with `raises`, and
-    otherwise leaves it out and says so in `is_complete()`.
+    or to `fail` before the kernel runs. If the kernel cannot finish an image, it fails with a message that
+    begins with `subject` and the image's place.
     """
 
     cdef Decoding decoding
@@ -218,7 +217,7 @@ cdef class ImageBatch(Gather):
 
     def __cinit__(
         self, Transform transform not None, SampleOrder order not None, size_t step, size_t count,
-        bint raises=False,
+        str subject not None,
     ):
         self.transform = transform
         self.kept = []
@@ -229,7 +228,7 @@ cdef class ImageBatch(Gather):
         set_up(&self.decoding, transform, 0)
         self.decoding.run = run_decoding
         self.decoding.run_unconverted = decode_unconverted
-        self.decoding.raises = raises
+        self.decoding.subject = subject.encode(errors="replace")
         self.decoding.samples.resize(count)
         cdef size_t place
         for place in range(count):
@@ -312,9 +311,6 @@ cdef class ImageBatch(Gather):
         self.sample(place).problem = message
         self.sample(place).state = FAILED
 
-    def is_complete(self):
-        return not self.decoding.incomplete.load()
-
 
 cdef class Inspection(SharedReads):
     cdef ImageBatch batch
@@ -326,7 +322,7 @@ cdef cppclass Cropping(Rendering):
     const OrderState* order
     Pixels image  # without its data
     size_t image_size
-    HostKernel* rows  # gathers the images, or NULL if they are this kernel's source
+    HostKernel* rows  # gathers the images
     size_t units_per_row
 
 
@@ -349,22 +345,19 @@ cdef Failure* crop_each(
 cdef Failure* run_cropping(
     HostKernel* kernel, char* target, const char* source, size_t position, size_t count, bint streaming
 ) noexcept nogil:
-    return crop(<Cropping*>kernel, (<Cropping*>kernel).options, target, source, position, count, streaming)
+    return crop(<Cropping*>kernel, (<Cropping*>kernel).options, target, position, count, streaming)
 
 
 cdef Failure* crop_unconverted(
     HostKernel* kernel, char* target, const char* source, size_t position, size_t count, bint streaming
 ) noexcept nogil:
     cdef Cropping* cropping = <Cropping*>kernel
-    return crop(cropping, cropping.unconverted, target, source, position, count, streaming)
+    return crop(cropping, cropping.unconverted, target, position, count, streaming)
 
 
 cdef Failure* crop(
-    Cropping* cropping, const Options* options, char* target, const char* source, size_t position,
-    size_t count, bint streaming,
+    Cropping* cropping, const Options* options, char* target, size_t position, size_t count, bint streaming
 ) noexcept nogil:
-    if cropping.rows == NULL:
-        return crop_each(cropping, options, target, <const uint8_t*>source, position, count, streaming)
     cdef size_t group = min(max(GATHERED_BYTES // cropping.image_size, <size_t>1), count)
     cdef size_t units = cropping.units_per_row
     cdef Contents* gathered = thread_contents()
@@ -386,16 +379,6 @@ cdef Failure* crop(
     return failure
 
 
-cdef int set_up_cropping(Cropping* cropping, Transform transform, SampleOrder order, tuple shape) except -1:
-    cropping.run = run_cropping
-    cropping.run_unconverted = crop_unconverted
-    cropping.order = &order.state
-    cropping.image = contiguous_pixels(shape)
-    cropping.image_size = cropping.image.height * cropping.image.row_stride
-    set_up(cropping, transform, cropping.image_size * PIXEL_BYTE_WEIGHT)
-    return 0
-
-
 cdef class ArrayImages(Gather):
     """Transforms what `rows` gathers in `order`: uint8 images, whose shape has been checked."""
 
@@ -408,20 +391,13 @@ cdef class ArrayImages(Gather):
         self.dtype = transform.dtype
         self.units_per_sample = 1
         self.kernel = &self.cropping
-        set_up_cropping(&self.cropping, transform, order, rows.sample_shape)
+        self.guards = rows.guards
+        self.cropping.run = run_cropping
+        self.cropping.run_unconverted = crop_unconverted
+        self.cropping.order = &order.state
+        self.cropping.image = contiguous_pixels(rows.sample_shape)
+        self.cropping.image_size = self.cropping.image.height * self.cropping.image.row_stride
+        set_up(&self.cropping, transform, self.cropping.image_size * PIXEL_BYTE_WEIGHT)
         self.cropping.rows = rows.kernel
         self.cropping.units_per_row = rows.units_per_sample
         self.cropping.reads_files = rows.kernel.reads_files
-
-
-cdef class TensorImage(HostKernelOwner):
-    """Transforms its source: a contiguous uint8 image of `shape`, which has been checked."""
-
-    cdef Cropping cropping
-    cdef object kept
-
-    def __cinit__(self, Transform transform not None, SampleOrder order not None, tuple shape not None):
-        self.kept = (transform, order)
-        self.kernel = &self.cropping
-        set_up_cropping(&self.cropping, transform, order, shape)
-        self.cropping.source_size = self.cropping.image_size

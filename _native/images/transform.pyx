@@ -3,7 +3,7 @@
 cimport cython
 from libc.math cimport exp, llrint, log, sqrt
 
-from aiotensor._native.loader.sample_order cimport next_random, next_uniform
+from aiotensor._native.loader.order cimport next_random, next_uniform
 
 
 cdef extern from "images/render.h" namespace "images::jpeg" nogil:

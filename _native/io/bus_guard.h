@@ -7,6 +7,7 @@
 namespace bus_guard {
 
 static thread_local sigjmp_buf* volatile escape = nullptr;
+static thread_local const char* volatile last_fault = nullptr;
 static struct sigaction displaced;
 
 // A mapping that this thread lets another library read. We cannot jump out of that library's code, so when
@@ -29,6 +30,7 @@ static bool replace_with_zeros(char* address) {
 
 static void on_bus_error(int number, siginfo_t* info, void* context) {
     if (escape) {
+        last_fault = static_cast<char*>(info->si_addr);
         // A handler that wraps this one may have blocked SIGBUS, and the next would then kill the process.
         pthread_sigmask(SIG_SETMASK, &static_cast<ucontext_t*>(context)->uc_sigmask, nullptr);
         siglongjmp(*escape, 1);

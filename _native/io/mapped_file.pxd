@@ -1,5 +1,6 @@
 from libcpp.atomic cimport atomic
 from libcpp.string cimport string
+from libcpp.vector cimport vector
 from posix.stat cimport struct_stat
 
 from aiotensor._native.core.failure cimport Failure
@@ -21,8 +22,12 @@ cdef class MappedFile:
     cdef bytes header
 
 
-# None of these needs the lock. `read_guarded` is False if the routine touched a page that is gone.
-cdef bint read_guarded(Routine routine, void* argument) noexcept nogil
-cdef Failure* check_unchanged(Mapping* mapping) noexcept nogil
+# Call it before each round of guarded reads, since another library may have replaced the SIGBUS handler.
+cdef void install_guard() noexcept
+
+# None of these needs the lock. `read_guarded` gives NULL, or the address of a page that is gone.
+cdef const char* read_guarded(Routine routine, void* argument) noexcept nogil
+# Call it after the reads, so that a change during them is caught. `files` may have repeats.
+cdef Failure* check_all_unchanged(vector[Mapping*]& files) noexcept nogil
 cdef Failure* unreadable(Mapping* mapping) noexcept nogil
 cdef void ask_for_pages(const char* start, size_t nbytes) noexcept nogil

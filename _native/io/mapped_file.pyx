@@ -7,6 +7,7 @@ from libc.errno cimport errno
 from libc.stdint cimport uintptr_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy
+from libcpp.algorithm cimport sort
 from posix.mman cimport MADV_RANDOM, MADV_WILLNEED, MAP_FAILED, MAP_SHARED, PROT_READ, madvise, mmap
 from posix.stat cimport fstat, stat
 from posix.unistd cimport readlink
@@ -24,6 +25,7 @@ cdef extern from "io/bus_guard.h" namespace "bus_guard" nogil:
         int lost_pages
 
     Loan* loan
+    const char* last_fault
     void install()
     bint run(Routine routine, void* argument)
 
@@ -103,6 +105,7 @@ cdef class MappedFile:
         cdef bytearray data = bytearray(nbytes)
         cdef Excerpt excerpt = Excerpt(data, self.mapping.start + offset, nbytes)
         cdef bint whole
+        install()
         with nogil:
             whole = run(copy_excerpt, &excerpt)
         if not whole:
@@ -152,7 +155,7 @@ cdef class MappedFile:
         madvise(self.mapping.start, self.mapping.nbytes, MADV_RANDOM)
 
 
-def install_guard():
+cdef void install_guard() noexcept:
     install()
 
 
@@ -167,8 +170,10 @@ cdef void unmap_in_thread(void* mapping) noexcept nogil:
     lock()
 
 
-cdef bint read_guarded(Routine routine, void* argument) noexcept nogil:
-    return run(routine, argument)
+cdef const char* read_guarded(Routine routine, void* argument) noexcept nogil:
+    if run(routine, argument):
+        return NULL
+    return last_fault
 
 
 cdef Failure* complain(Mapping* mapping, const char* problem) noexcept nogil:
@@ -214,6 +219,16 @@ cdef Failure* check_unchanged(Mapping* mapping) noexcept nogil:
     if is_at(mapping, mapping.path.c_str(), &found) or not mapping.borrowed and find_moved(mapping, &found):
         return compare(mapping, &found)
     return NULL
+
+
+cdef Failure* check_all_unchanged(vector[Mapping*]& files) noexcept nogil:
+    cdef Failure* failure = NULL
+    cdef size_t i
+    sort(files.begin(), files.end())
+    for i in range(files.size()):
+        if failure == NULL and (i == 0 or files[i] != files[i - 1]):
+            failure = check_unchanged(files[i])
+    return failure
 
 
 cdef Failure* unreadable(Mapping* mapping) noexcept nogil:

@@ -10,6 +10,8 @@ cdef class Gather(HostKernelOwner):
     cdef readonly tuple sample_shape
     cdef readonly object dtype
     cdef size_t units_per_sample
+    cdef list guards  # None, or functions that raise if another library has moved memory that it reads
 
 
-cpdef list submit_batch(Engine engine, list gathers, steps, counts, bint on_device, bint only_if_free)
+cdef int check_guards(Gather gather) except -1
+cdef list submit_batch(Engine engine, list gathers, steps, counts, bint on_device, bint only_if_free)

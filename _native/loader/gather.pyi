@@ -3,7 +3,6 @@ from typing import Any
 import numpy as np
 from typing_extensions import disjoint_base
 
-from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.host_kernels import HostKernelOwner
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View
@@ -13,12 +12,3 @@ class Gather(HostKernelOwner):
     sample_shape: tuple[int, ...]
     dtype: np.dtype[Any]
     def add_to(self, op: OpBuilder, target: View, step: int) -> None: ...
-
-def submit_batch(
-    engine: Engine,
-    gathers: list[Gather],
-    steps: int | list[int],
-    counts: int | list[int],
-    on_device: bool,
-    only_if_free: bool,
-) -> list[View] | None: ...

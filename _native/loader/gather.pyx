@@ -10,13 +10,20 @@ cdef class Gather(HostKernelOwner):
         add_gather(op, self, target, step, target.shape[0])
 
 
+cdef int check_guards(Gather gather) except -1:
+    for guard in gather.guards or ():
+        guard("DataLoader")
+    return 0
+
+
 cdef inline int add_gather(OpBuilder op, Gather gather, View target, size_t step, size_t count) except -1:
+    check_guards(gather)
     cdef size_t units = gather.units_per_sample if target.size else 0
     op.run(gather, target, None, step * units, count * units)
     return 0
 
 
-cpdef list submit_batch(Engine engine, list gathers, steps, counts, bint on_device, bint only_if_free):
+cdef list submit_batch(Engine engine, list gathers, steps, counts, bint on_device, bint only_if_free):
     """A view for each gather, all filled by one operation; or None if that would wait for memory.
 
     `steps` is the batch's first step and `counts` its number of samples; or each is a list, by gather.

@@ -29,11 +29,16 @@ __version__ = "0.1.0"
 
 # These modules are imported when one of their names is first used, which keeps `import aiotensor` quick.
 _LAZY = {
-    "data.convert": ["Convert"],
-    "data.images": ["Files", "Image", "ImageFolder", "TarShards"],
+    "batches.conversions.convert": ["Convert"],
+    "batches.conversions.images.image": ["Image"],
+    "batches.conversions.pad": ["Pad"],
+    "data.columns.files": ["Files"],
+    "data.columns.folder": ["ImageFolder"],
+    "data.columns.tables.table": ["Table"],
+    "data.columns.tar": ["TarShards"],
+    "data.columns.tokens": ["Tokens"],
     "data.loader": ["DataLoader"],
     "data.randomness": ["sample_rng"],
-    "data.tables": ["Pad", "Table", "Tokens"],
     "files": ["describe", "dumps", "load", "load_blocking", "load_metadata", "loads", "save"],
     "ipc.channel": ["Channel"],
     "pipeline": ["Pipeline", "PipelineStats", "StageStats"],
@@ -41,21 +46,35 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from aiotensor.data.convert import Convert
-    from aiotensor.data.images import Files, Image, ImageFolder, TarShards
+    from aiotensor.batches.conversions.convert import Convert
+    from aiotensor.batches.conversions.images.image import Image
+    from aiotensor.batches.conversions.pad import Pad
+    from aiotensor.data.columns.files import Files
+    from aiotensor.data.columns.folder import ImageFolder
+    from aiotensor.data.columns.tables.table import Table
+    from aiotensor.data.columns.tar import TarShards
+    from aiotensor.data.columns.tokens import Tokens
     from aiotensor.data.loader import DataLoader
     from aiotensor.data.randomness import sample_rng
-    from aiotensor.data.tables import Pad, Table, Tokens
     from aiotensor.files import describe, dumps, load, load_blocking, load_metadata, loads, save
     from aiotensor.ipc.channel import Channel
     from aiotensor.pipeline import Pipeline, PipelineStats, StageStats
     from aiotensor.serving import Batcher, BatcherStats
 else:
 
+    def _publish(module, names):
+        for name in names:
+            globals()[name] = value = getattr(module, name)
+            if isinstance(value, type):
+                value.__module__ = __name__  # which pickles store, so that the class may move
+
+    for _class in (Device, PoolStats, Stats, SyncStatus):
+        _class.__module__ = __name__
+
     def __getattr__(name):
         for module, names in _LAZY.items():
             if name in names:
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                _publish(importlib.import_module(f"{__name__}.{module}"), names)
                 return globals()[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

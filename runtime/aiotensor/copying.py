@@ -1,7 +1,6 @@
 """Operations that copy several pieces at once: picked rows, concatenated tensors and stacked samples."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from aiotensor.array_sources import Source, Value, can_change, copy_at_call
 from aiotensor.dtypes import as_dtype
 from aiotensor.events import After, WaitEvent
 from aiotensor.indexing import as_index
-from aiotensor.interop.imports import as_element, as_source
+from aiotensor.interop.imports import as_source
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -96,65 +95,22 @@ def concatenate(engine: Engine, parts: Iterable[Any], axis: Any, on_device: bool
     return target
 
 
-def list_samples(given: Iterable[Any]) -> list[Any]:
-    if isinstance(given, Mapping):
-        raise TypeError(f"stack: needs a list of samples, got {type(given).__name__}; pass its values()")
-    return list(given)
-
-
-def _as_samples(engine: Engine, samples: list[Any]) -> list[Source]:
-    # An empty list has no dtype, nor a shape for its rows, so it takes those of the other samples.
-    sources = [
-        None if isinstance(sample, list | tuple) and not sample else as_source("stack", engine, sample)
-        for sample in samples
-    ]
-    model = next((source for source in sources if source is not None), np.empty(0))
-    return [np.empty((0, *model.shape[1:]), model.dtype) if source is None else source for source in sources]
-
-
-def _new_stack(engine: Engine, sources: list[Source], pad_value: Any, on_device: bool) -> tuple[View, bytes]:
-    """The result for these samples, and the element that pads them."""
-    if not sources:
-        raise ValueError("stack: there are no samples, so there is no shape or dtype to give the result")
+def stack(engine: Engine, samples: Sequence[Any], on_device: bool, after: After) -> View:
+    sources = [as_source("stack", engine, sample) for sample in samples]
     shape, dtype = sources[0].shape, as_dtype("stack", sources[0].dtype)
-    padded = pad_value is not None and bool(shape)
     for position, source in enumerate(sources):
+        if source.shape != shape:
+            raise ValueError(
+                f"stack: sample {position} has shape {source.shape}, but sample 0 has {shape}. Pass "
+                "pad_value= or an at.Pad to pad the first axis"
+            )
         if source.dtype != dtype and as_dtype("stack", source.dtype) != dtype:
             raise TypeError(f"stack: sample {position} is {source.dtype}, but sample 0 is {dtype}")
-        if source.shape != shape and not (padded and source.shape and source.shape[1:] == shape[1:]):
-            remedy = (
-                "Only the first axis can be padded" if padded else "Pass pad_value= to pad the first axis"
-            )
-            raise ValueError(
-                f"stack: sample {position} has shape {source.shape}, but sample 0 has {shape}. {remedy}"
-            )
-    if padded:
-        shape = (max(source.shape[0] for source in sources), *shape[1:])
-    padding = as_element("stack", pad_value, dtype) if padded else b""
-
     target = allocate(engine, as_shape("stack", (len(sources), *shape), dtype.itemsize), dtype, on_device)
-    return target, padding
 
+    def describe(op: OpBuilder, sources: Sequence[Source]) -> None:
+        for position, source in enumerate(sources):
+            op.copy(target, source, position * source.size)
 
-def _add_samples(target: View, padding: bytes, op: OpBuilder, sources: Sequence[Source]) -> None:
-    length = target.size // len(sources)
-    for position, source in enumerate(sources):
-        op.copy(target, source, position * length)
-        if source.size < length:
-            op.fill(target, padding, position * length + source.size, length - source.size)
-
-
-def stack(engine: Engine, samples: Iterable[Any], pad_value: Any, on_device: bool, after: After) -> View:
-    samples = list_samples(samples)
-    sources = _as_samples(engine, samples)
-    target, padding = _new_stack(engine, sources, pad_value, on_device)
-    copy_at_call(target, b"stack", after, samples, sources, partial(_add_samples, target, padding), None)
-    return target
-
-
-def add_stack(op: OpBuilder, engine: Engine, samples: Iterable[Any], pad_value: Any, on_device: bool) -> View:
-    """`stack`, as part of `op`, which reads the arrays in the background."""
-    sources = _as_samples(engine, list_samples(samples))
-    target, padding = _new_stack(engine, sources, pad_value, on_device)
-    _add_samples(target, padding, op, sources)
+    copy_at_call(target, b"stack", after, samples, sources, describe, None)
     return target

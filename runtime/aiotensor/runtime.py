@@ -4,7 +4,7 @@ import asyncio
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from aiotensor import exiting, running, snapshots  # noqa: F401 (importing `exiting` installs it)
 from aiotensor._native.aio.watchdog import watch_loop
@@ -17,8 +17,7 @@ from aiotensor.arguments import ShapeLike, as_integer, as_shape
 from aiotensor.array_sources import copy_at_call
 from aiotensor.backends import Device, open_backend
 from aiotensor.cancellation import finish, finish_if_cancelled
-from aiotensor.conversion import Conversion
-from aiotensor.copying import concatenate, list_samples, stack
+from aiotensor.copying import concatenate
 from aiotensor.dtypes import DTypeLike, as_dtype
 from aiotensor.events import After, UserEvent, WaitEvent
 from aiotensor.interop import imports, streams
@@ -27,6 +26,9 @@ from aiotensor.stats import PoolStats, Stats
 from aiotensor.system_limits import as_limit, usable_cores, usable_memory
 from aiotensor.tensor import Tensor
 from aiotensor.trace import Trace
+
+if TYPE_CHECKING:
+    from aiotensor.batches.conversions.base import ConvertArgument
 
 _MOST_DEFAULT_WORKERS = 16  # memory bandwidth runs out before the cores of a large machine do
 _MOST_WORKERS = 1024
@@ -167,31 +169,35 @@ class Runtime:
         self,
         samples: Iterable[Any],
         *,
-        convert: Conversion | None = None,
+        convert: "ConvertArgument" = None,
         pad_value: Any = None,
         on_device: bool = False,
         after: After = None,
-    ) -> Tensor:
-        """One new tensor with a row for each sample. Arrays are read as in `tensor`.
+    ) -> Any:
+        """One batch of samples, as a loader makes it. Arrays are read as in `tensor`.
 
         Args:
-            samples: Tensors, arrays or lists of one shape and dtype, or whatever `convert` takes.
-            convert: A `Convert`, an `Image` or a `Pad`, which native workers apply to each sample.
-            pad_value: Lets the samples' first axes differ, and fills the shorter ones up with this value.
-            on_device: Place the tensor on the device.
+            samples: Tensors, arrays or lists of one shape and dtype, or whatever `convert` takes; or dicts or
+                tuples of those.
+            convert: A `Convert`, an `Image` or a `Pad`, which native workers apply to each sample; or for
+                dicts and tuples, a mapping of fields to those.
+            pad_value: Short for `convert=at.Pad(pad_value)`.
+            on_device: Place the tensors on the device.
             after: A WaitEvent, or several, that must end first.
+
+        Returns:
+            A new tensor with a row for each sample; or a dict or tuple with one for each field.
 
         Raises:
             ValueError: There are no samples, their shapes differ, or `pad_value` is given with `convert`.
             TypeError: Their dtypes differ.
+
+        Example:
+            batch = rt.stack([{"ids": [5, 6]}, {"ids": [7]}], convert={"ids": at.Pad(0, mask="mask")})
         """
-        if convert is not None:
-            if not isinstance(convert, Conversion):
-                raise TypeError(f"stack: convert must be a Convert, an Image or a Pad, got {convert!r}")
-            if pad_value is not None:
-                raise ValueError("stack: pad_value cannot be given with convert; use convert=at.Pad(value)")
-            return Tensor(convert._stack(self._engine, list_samples(samples), on_device, after))
-        return Tensor(stack(self._engine, samples, pad_value, on_device, after))
+        from aiotensor.batches.stack import stack  # here, so that `import aiotensor` stays quick
+
+        return stack(self._engine, samples, convert, pad_value, on_device, after)
 
     def concatenate(
         self, tensors: Iterable[Any], axis: int = 0, *, on_device: bool = False, after: After = None

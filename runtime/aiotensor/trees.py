@@ -50,7 +50,7 @@ def map_leaves(value: Any, kind: type[Kind] | tuple[type[Kind], ...], replace: C
     """`value` with `replace(leaf)` for every instance of `kind`, or `value` itself if that changes nothing.
 
     It looks inside any mapping, list or tuple, and passes over everything else. Named tuples keep their
-    class, as do subclasses of dict and UserDict that can be copied and assigned to.
+    class, as do mappings where they can.
     """
     if isinstance(value, kind):
         return replace(value)
@@ -60,22 +60,22 @@ def map_leaves(value: Any, kind: type[Kind] | tuple[type[Kind], ...], replace: C
     replaced = [map_leaves(part, kind, replace) for part in parts]
     if all(map(is_, parts, replaced)):
         return value
-    if isinstance(value, list):
-        return replaced
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(replaced)
-    return _like(value, dict(zip(value, replaced, strict=True)))
+    return rebuilt(value, replaced if parts is value else dict(zip(value, replaced, strict=True)))
 
 
-def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
-    # A copy of any other mapping may share its contents with the original.
-    if type(original) is dict or not isinstance(original, dict | UserDict):
+def rebuilt(original: Any, items: Any) -> Any:
+    """A container like `original`, of a list of `items`, or of a dict that has at least its keys."""
+    if type(original) is dict or isinstance(original, list):
         return items
+    if isinstance(original, tuple):
+        return getattr(original, "_make", tuple)(items)
     try:
-        twin = copy.copy(original)
+        if not isinstance(original, dict | UserDict):  # a copy of it may share its contents with it
+            return type(original)(items)
+        twin = copy.copy(original)  # which keeps what else it has, such as a tokenizer's encodings
         for key, item in items.items():
             twin[key] = item
-    except TypeError:  # it is frozen
+    except TypeError:  # it is frozen, or its constructor takes no dict
         return items
     return twin
 

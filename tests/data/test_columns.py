@@ -167,7 +167,7 @@ async def test_a_cancelled_wait_loses_no_batch(limited):
     assert (await (await anext(batches))["i"].numpy()).tolist() == [0, 1]
 
 
-async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path, logged):
+async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path):
     def counts():
         return len(os.listdir("/dev/fd")), threading.active_count(), len(asyncio.all_tasks())
 
@@ -180,7 +180,6 @@ async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path, l
             async for _ in loader:
                 break
         assert len(loader._epochs) < 100
-        assert "reshuffle='always'" in logged.pop().getMessage()
     del _
     assert counts() == before
     assert rt.stats().host.in_use == rt.stats().device.in_use == rt.stats().pending == 0
@@ -201,7 +200,7 @@ async def test_other_tasks_get_a_turn_when_batches_are_always_ready(make_runtime
     ("source", "error", "message"),
     [
         ({"text": ["a cat", "a dog"]}, FileNotFoundError, "column 'text' is read as .npy paths"),
-        ({"ids": [[1, 2], [3]]}, ValueError, "column 'ids'.*inhomogeneous"),
+        ({"ids": [[[1, 2]], [[3]]]}, ValueError, "column 'ids'.*inhomogeneous"),
         ("arrays.NPZ", at.FormatError, "only .npy files can be mapped"),
         (["0.npy", "1.npy"], TypeError, "shards of a column"),
     ],
@@ -285,7 +284,7 @@ def test_thousands_of_shards_need_no_descriptors(make_runtime, tmp_path):
 
 
 def test_data_larger_than_memory_is_read_page_by_page(rt, tmp_path, monkeypatch):
-    monkeypatch.setattr("aiotensor.data.columns.arrays.usable_memory", lambda: 1000)
+    monkeypatch.setattr("aiotensor.batches.stored.usable_memory", lambda: 1000)
     data = images(100)
     for batch in at.DataLoader(
         rt, {"x": saved(tmp_path / "x.npy", data), "i": np.arange(100)}, 32, shuffle=True

@@ -64,7 +64,7 @@ def descriptors():
 def workers():
     tasks = asyncio.all_tasks() if asyncio._get_running_loop() else []
     names = [thread.name for thread in threading.enumerate()] + [task.get_name() for task in tasks]
-    return [name for name in names if name.startswith("aiotensor ")]
+    return [name for name in names if name.startswith("aiotensor ") and name != "aiotensor helper"]
 
 
 def held(rt):
@@ -207,9 +207,12 @@ def test_break_out_of_plain_for_leaves_nothing_behind_at_once(rt, kind):
         for batch in loader:
             del batch
             break
-        assert not workers() and not held(rt) and not getattr(source, "open", 0)
+        lasting = ["aiotensor loader"] if kind in (AsyncRows, AsyncStream) else []  # the source's one loop
+        assert workers() == lasting and not held(rt) and not getattr(source, "open", 0)
         counts.append(descriptors())
     assert counts[-1] <= counts[0]
+    del loader
+    assert not workers()
 
 
 @pytest.mark.parametrize("kind", SOURCES)
@@ -304,7 +307,7 @@ def test_a_finaliser_may_close_the_loader_while_the_consumer_looks_at_its_batch(
             pass
 
     gate, copied = rt.event(), np.zeros(ROW, np.uint8)
-    rt.tensor(np.frombuffer(Closes(b"\1" * ROW), np.uint8), after=gate).numpy(copied)
+    rt.tensor(rt.wrap(np.frombuffer(Closes(b"\1" * ROW), np.uint8)), after=gate).numpy(copied)
     batches = iter(at.DataLoader(rt, Rows(2, fail_first), 2, on_error=end_the_copy))
     assert list(batches) == []
 

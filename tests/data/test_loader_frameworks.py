@@ -62,7 +62,7 @@ def test_with_a_framework_containers_keep_their_class(rt):
 def test_what_cannot_be_a_tensor_passes_through(rt):
     sparse, masked = torch.eye(2).to_sparse(), np.ma.array([1, 2], mask=[0, 1])
     batch = only_batch(rt, [1], collate=lambda samples: (sparse, masked, np.array(samples)))
-    assert batch[0] is sparse and batch[1] is masked and values(batch[2]) == [1]
+    assert batch[0] is sparse and batch[1].tolist() == [1, None] and values(batch[2]) == [1]
     with pytest.raises(BufferError):
         only_batch(rt, [1], collate=lambda _: sparse, convert=at.Convert())
 
@@ -90,10 +90,10 @@ def test_neither_a_mask_nor_a_number_is_lost_on_the_way(rt):
 
 
 @pytest.mark.parametrize("source", [{0: np.ones(3), 1: np.ones(3)}, (np.ones((3, 2)), np.ones(3))], ids=type)
-def test_a_source_that_can_be_read_two_ways_is_logged(rt, source, logged):
-    at.DataLoader(rt, source, 1)
-    message = logged.pop().getMessage()
-    assert "{'x': X, 'y': y}" in message and "list(source" in message
+def test_a_source_that_can_be_read_two_ways_is_refused(rt, source):
+    with pytest.raises(ValueError) as caught:
+        at.DataLoader(rt, source, 1)
+    assert "{'x': X, 'y': y}" in str(caught.value) and "list(source" in str(caught.value)
 
 
 @pytest.mark.parametrize("on_device", [False, True])

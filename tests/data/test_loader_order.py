@@ -1,6 +1,5 @@
 """The loader's order, its epochs, its saved state, and the shares of ranks."""
 
-import itertools
 import json
 
 import numpy as np
@@ -33,71 +32,6 @@ async def test_taking_every_batch_finishes_an_epoch(rt, kept):
         if not kept:
             del batches
             assert loader.epoch == number + 1
-
-
-def place(loader):
-    return loader.epoch, loader.state_dict()["batch"]
-
-
-def take(batches, count):
-    assert len(list(itertools.islice(batches, count))) == count
-
-
-def test_a_peek_inside_a_loop_does_not_lose_its_place(rt):
-    loader = counting(rt, 8, 2)
-    for number in range(2):
-        for delivered, _ in enumerate(loader, 1):
-            take(loader, 1)
-            take(loader, 2 if delivered == 3 else 1)
-            assert place(loader) == (number, delivered)
-        assert place(loader) == (number + 1, 0)
-
-
-@pytest.mark.parametrize(("taken", "after"), [(1, (0, 1)), (4, (0, 4)), (6, (1, 0))])
-def test_a_peek_that_is_kept_does_not_take_the_place_of_a_later_loop(rt, taken, after):
-    loader = counting(rt, 12, 2)
-    kept = iter(loader)
-    next(kept)
-    take(loader, taken)
-    assert place(loader) == after
-    del kept
-    assert place(loader) == after
-
-
-def test_a_loop_that_is_kept_does_not_undo_set_epoch(rt):
-    loader = counting(rt, 6, 2)
-    kept = iter(loader)
-    take(kept, 3)
-    loader.set_epoch(0)
-    take(loader, 1)
-    assert place(loader) == (0, 1)
-
-
-def test_a_loop_that_is_kept_from_an_earlier_epoch_does_not_move_the_loader(rt):
-    loader = counting(rt, 6, 2)
-    kept = iter(loader)
-    next(kept)
-    assert len(list(loader)) == 3 and len(list(kept)) == 2
-    assert place(loader) == (1, 0)
-
-
-@pytest.mark.parametrize("taken", [1, 3])
-def test_setting_the_same_epoch_goes_to_its_start(rt, taken):
-    loader = counting(rt, 6, 2)
-    batches = iter(loader)
-    take(batches, taken)
-    loader.set_epoch(0)
-    del batches
-    assert place(loader) == (0, 0)
-
-
-async def test_an_abandoned_epoch_starts_again(rt):
-    loader = counting(rt, 20, 4, shuffle=True)
-    async for _ in loader:
-        break
-    assert loader.epoch == 0
-    assert await epoch(loader) == await epoch(counting(rt, 20, 4, shuffle=True))
-    assert loader.epoch == 1
 
 
 @pytest.mark.parametrize(

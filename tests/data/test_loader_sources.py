@@ -139,7 +139,7 @@ def test_integers_are_never_rounded(rt):
 def test_what_a_collate_gives_stays_as_it_is_if_it_has_no_array(rt):
     plain = collections.UserDict(ids=[[1, 2], [3]])
     array, kept = only_batch(rt, [1], collate=lambda samples: (np.array(samples), plain))
-    assert values(array) == [1] and kept is plain
+    assert values(array) == [1] and type(kept) is type(plain) and kept == plain
 
 
 def test_convert_takes_torch_s_vectors(rt):
@@ -256,7 +256,9 @@ def test_a_torch_sampler_sets_the_order(rt, make):
         loader = at.DataLoader(rt, source, 4, sampler=ours)
         reference = data.DataLoader(tensors(), 4, sampler=theirs)
         assert len(loader) == len(reference)
-        for _ in range(2):
+        for number in range(2):
+            if hasattr(theirs, "set_epoch"):
+                theirs.set_epoch(number)
             assert [values(batch[1]) for batch in loader] == [values(batch[1]) for batch in reference]
 
 
@@ -292,6 +294,7 @@ async def test_every_source_resumes_exactly(rt, kind, options):
     for delivered, state in enumerate(states, 1):
         resumed = at.DataLoader(rt, kind(11), 2, **options)
         resumed.load_state_dict(json.loads(state))
+        resumed.set_epoch(0)
         assert await epoch(resumed) == whole[delivered:]
     assert await epoch(resumed) == await epoch(loader)
 

@@ -133,7 +133,7 @@ def test_truncated_images_load_if_pillow_is_told_to_load_them(cpu, monkeypatch):
 
 
 def test_a_file_that_changes_after_it_was_looked_at_is_read_again(cpu, tmp_path, monkeypatch):
-    from aiotensor.data.images import decoding
+    from aiotensor.batches.conversions.images import decoding
 
     (path,) = write_files(tmp_path, {"a.jpg": JPEG})
     look = decoding.find_undecodable

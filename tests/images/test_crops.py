@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
 from tests.images.pictures import RAW, encode, loaded, noise, stacked, write_files, write_tar
 
 DRAWS = 4000

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aiotensor as at
-from aiotensor.data.images import threads
+from aiotensor.batches import fetched
 from tests.images.pictures import RAW, encode, noise, write_files
 
 JPEG = encode(noise(8, 8))
@@ -134,8 +134,8 @@ def test_reads_that_wait_for_a_disk_are_shared_among_threads(cpu, tmp_path, monk
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    shared, share = [], threads.map_on_threads
-    monkeypatch.setattr(threads, "map_on_threads", lambda *arguments: shared.append(share(*arguments)))
+    shared, share = [], fetched.map_on_threads
+    monkeypatch.setattr(fetched, "map_on_threads", lambda *arguments: shared.append(share(*arguments)))
     blocks_read = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     assert list(at.DataLoader(cpu, at.Files(paths), 64)) == [list(contents.values())]
     if resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks_read < 64 * 20_000 // 512:

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import aiotensor as at
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
 from tests.images.pictures import RAW, by_plan, difference, encode, noise, opened, write_tar
 
 CASES = 30_000 if os.environ.get("AIOTENSOR_SOAK") else 300

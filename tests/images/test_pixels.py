@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 import aiotensor as at
-from aiotensor._native.loader.sample_order import SampleOrder
-from aiotensor.data.images import pillow
+from aiotensor._native.loader.order import SampleOrder
+from aiotensor.batches.conversions.images import pillow
 from tests.images.pictures import (
     RAW,
     by_plan,

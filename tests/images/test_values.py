@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 import aiotensor as at
-from aiotensor.data.images import pillow, threads
+from aiotensor.batches.conversions.images import pillow
+from aiotensor.system_limits import usable_cores
 from tests.images.pictures import RAW, centre, difference, encode, loaded, noise, opened, resized, stacked
 
 JPEG = encode(noise(40, 50))
@@ -123,16 +124,16 @@ def test_many_stacks_at_once_decode_only_an_image_for_each_core(cpu, monkeypatch
     release.set()
     for batch in batches:
         batch.wait()
-    assert len(most) == 40 and max(most) <= threads.computing_threads()
+    assert len(most) == 40 and max(most) <= min(usable_cores(), 16)
 
 
-async def test_a_stack_reads_nothing_before_its_turn(rt):
-    gate, encoded, pixels = rt.event(), bytearray(len(PNG)), np.zeros((50, 40, 3), np.uint8)
+async def test_a_stack_reads_buffers_at_the_call_and_tensors_in_their_turn(rt):
+    gate, encoded, pixels = rt.event(), bytearray(PNG), PIXELS.transpose(1, 0, 2).copy()
     tensor = rt.zeros(PIXELS.shape, "uint8")
     tensor.copy_from(PIXELS, after=gate)
     batch = rt.stack([encoded, pixels.transpose(1, 0, 2), tensor], convert=CONVERSION, after=iter([gate]))
     tensor.fill(0)
-    encoded[:], pixels[:] = PNG, PIXELS.transpose(1, 0, 2)
+    encoded[:], pixels[:] = bytes(len(PNG)), 0
     gate.set_result(None)
     assert difference(await batch.numpy(), np.stack([EXPECTED] * 3)) <= 2
 

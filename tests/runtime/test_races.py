@@ -18,9 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from aiotensor.batches.conversions.images.threads import map_on_threads
 
 import aiotensor as at
-from aiotensor.data.images.threads import map_on_threads
 from aiotensor.data.position import Position
 from aiotensor.stores.local import LocalPath
 from aiotensor.stores.save_order import OrderedCommit

@@ -21,7 +21,7 @@ def rows(rt, source, batch_size=4, **options):
     return {name: [value for batch in batches for value in as_list(batch[name])] for name in batches[0]}
 
 
-def padded(lists, value=0, side="right", length=None, multiple=1):
+def padded(lists, value=0, side="right", length=None, multiple=1, truncate=False):
     width = length or -(-max(map(len, lists)) // multiple) * multiple
     kept = [list(items[:width]) for items in lists]
     gaps = [[value] * (width - len(items)) for items in kept]

@@ -14,8 +14,8 @@ LISTS = token_lists(50)
 OPTIONS = [
     {},
     {"value": -100, "side": "left"},
-    {"length": 4},
-    {"value": 258, "length": 5, "side": "left"},
+    {"length": 4, "truncate": True},
+    {"value": 258, "length": 5, "truncate": True, "side": "left"},
     {"multiple": 8},
 ]
 
@@ -173,7 +173,7 @@ def test_a_sample_that_is_no_list_is_an_error_and_may_be_skipped(rt):
         "ids": [[1, 2], [3, 0]]
     }
     assert len(errors) == 3
-    with pytest.raises(TypeError, match="'ids' is 'text'.*tokenize"):
+    with pytest.raises(TypeError, match="'ids'.* is 'text'.*tokenize"):
         epoch(rt, samples[1:], convert={"ids": at.Pad()})
     with pytest.raises(ValueError, match="'x' is a single number"):
         epoch(rt, {"x": np.arange(3)}, convert={"x": at.Pad()})
@@ -191,6 +191,7 @@ def test_a_mask_cannot_replace_a_field(rt):
         ({"value": [0]}, "one number"),
         ({"side": "both"}, "'right' or 'left'"),
         ({"length": 0}, "at least 1"),
+        ({"truncate": True}, "needs the length"),
         ({"length": 2**70}, "too large"),
         ({"multiple": 1.5}, "integer"),
         ({"length": 10, "multiple": 8}, "not a multiple"),
@@ -239,17 +240,17 @@ async def test_stack_pads_lists_arrays_and_tensors(rt, on_device):
 async def test_stack_pads_strided_tensors(rt):
     grid = rt.tensor(np.arange(6, dtype=np.int32).reshape(3, 2), on_device=True)
     for dtype in (None, "int16"):
-        batch = rt.stack([grid[:, 1], grid[:1, 0]], convert=at.Pad(-1, length=2, dtype=dtype))
+        batch = rt.stack([grid[:, 1], grid[:1, 0]], convert=at.Pad(-1, length=2, truncate=True, dtype=dtype))
         assert (await batch.numpy()).tolist() == [[1, 3], [0, -1]]
 
 
-async def test_stack_reads_its_samples_only_after_its_gate(rt):
+async def test_stack_reads_arrays_at_the_call_and_tensors_in_their_turn(rt):
     gate, array, tensor = rt.event(), np.zeros(2, np.int64), rt.tensor([0, 0, 0])
     tensor.fill(6, after=gate)
     batches = [rt.stack(samples, convert=at.Pad(), after=gate) for samples in ([array], [array, tensor])]
     array[:] = 5
     gate.set_result(None)
-    assert [(await batch.numpy()).tolist() for batch in batches] == [[[5, 5]], [[5, 5, 0], [6, 6, 6]]]
+    assert [(await batch.numpy()).tolist() for batch in batches] == [[[0, 0]], [[0, 0, 0], [6, 6, 6]]]
 
 
 async def test_stack_keeps_large_integers_of_mixed_sign_exact(rt):
@@ -260,7 +261,7 @@ async def test_stack_keeps_large_integers_of_mixed_sign_exact(rt):
 @pytest.mark.parametrize(
     ("samples", "pad", "message"),
     [
-        ([[1]], at.Pad(mask="mask"), "cannot have a mask"),
+        ([[1]], at.Pad(mask="mask"), "needs a batch with named fields"),
         ([], at.Pad(), "no samples"),
         ([[1], 2], at.Pad(), "sample 1 is a single number"),
         ([[1], b"ab"], at.Pad(), "sample 1 is b'ab'"),

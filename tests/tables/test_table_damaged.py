@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import aiotensor as at
-from aiotensor.data.tables import arrow_files
+from aiotensor.data.columns.tables import arrow_files
 from tests.tables.batches import epoch, rows
 from tests.tables.sample_table import in_chunks, sample_table, write_arrow
 

@@ -14,7 +14,7 @@ import pytest
 from PIL import Image
 
 import aiotensor as at
-from aiotensor.data.tables import unpack_cache
+from aiotensor.data.columns.tables import unpack_cache
 from tests.tables.batches import rows
 from tests.tables.sample_table import sample_table, write_arrow
 

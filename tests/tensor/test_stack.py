@@ -28,7 +28,7 @@ def test_samples_come_from_anywhere(rt, make_runtime, on_device):
 
 
 def test_scalars_and_empty_samples(rt):
-    assert values(rt.stack([1.5, 2.5], pad_value=0)) == [1.5, 2.5]
+    assert values(rt.stack([1.5, 2.5])) == [1.5, 2.5]
     assert rt.stack([np.zeros((0, 3))] * 2).wait().shape == (2, 0, 3)
     assert rt.stack([[], []], pad_value=0).wait().shape == (2, 0)
 
@@ -75,7 +75,7 @@ def test_wrong_samples_raise_at_the_call(limited):
         (TypeError, "sample 1 is float64, but sample 0 is int64", [[1], [1.5]], None),
         (ValueError, "pad_value=", [[1], [1, 2]], None),
         (ValueError, "first axis", [[[1]], [[1, 2]]], 0),
-        (ValueError, r"sample 1 has shape \(\)", [[1], 1], 0),
+        (ValueError, "sample 1 is a single number", [[1], 1], 0),
         (ValueError, "does not fit in uint8", [np.zeros(1, "uint8")], -1),
         (TypeError, "one number", [[1]], [0]),
         (TypeError, "not supported", ["text"], None),

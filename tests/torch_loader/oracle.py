@@ -80,10 +80,6 @@ def nested_tensors():
     return data.Subset(data.ConcatDataset(parts), torch.arange(LENGTH).flip(0))
 
 
-def pipe():
-    return data.datapipes.iter.IterableWrapper(range(LENGTH)).shuffle().sharding_filter()
-
-
 DATASETS = {
     "augmented": Augmented,
     "getitems": Batched,
@@ -92,7 +88,6 @@ DATASETS = {
     "tensors": tensors,
     "nested tensors": nested_tensors,
     "stream": Stream,
-    "pipe": pipe,
 }
 
 

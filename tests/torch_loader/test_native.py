@@ -4,6 +4,7 @@ import io
 import multiprocessing
 import threading
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import PIL.Image
@@ -236,14 +237,13 @@ class TestPlacement:
                 pinned.append(tensor.clone())
                 return pinned[-1]
 
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
-        monkeypatch.setattr(torch.accelerator, "device_index", nullcontext)
+        accelerator = SimpleNamespace(current_device=lambda: 0, device=nullcontext)
+        monkeypatch.setattr(torch, "get_device_module", lambda: accelerator)
         monkeypatch.setattr(torch.Tensor, "pin_memory", pin)
         batches = list(DataLoader(oracle.DATASETS[dataset](), 4, **forking(workers, pin_memory=True)))
         assert [id(tensor) for batch in batches for tensor in batch] == list(map(id, pinned))
 
     def test_pin_memory_without_an_accelerator_warns(self, monkeypatch):
-        monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
+        monkeypatch.setattr(torch, "get_device_module", lambda: torch.cpu)
         with pytest.warns(UserWarning, match="no accelerator"):
             assert_same(list(DataLoader(Named(GRID), 10, pin_memory=True)), [[GRID]])

@@ -13,7 +13,7 @@ from aiotensor.torch import DataLoader
 from tests.torch_loader import oracle
 from tests.torch_loader.oracle import DATASETS, ORDERS, assert_as_pytorch, assert_same, forking
 
-STREAMS = ("stream", "pipe")
+STREAMS = ("stream",)
 
 
 def check_random_case(seed, workers, method="fork", datasets=DATASETS, orders=ORDERS):

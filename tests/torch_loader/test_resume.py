@@ -87,7 +87,8 @@ def test_a_resumed_loader_can_be_saved_and_resumed():
     state, rest, _ = interrupted(make, 1)
     for expected in rest:
         loader = resumed(make, state)
-        assert_same(next(iter(loader)), expected)
+        batches = iter(loader)
+        assert_same(next(batches), expected)
         state = saved(loader)
 
 
@@ -101,12 +102,12 @@ def test_with_the_global_generator_restored_even_a_lazy_sampler_goes_on():
     assert_same(list(loader), rest)
 
 
-def test_an_order_that_cannot_be_drawn_again_is_reported(logged):
+def test_an_order_that_cannot_be_drawn_again_is_refused():
     def make():
         return DataLoader(Numbers(), 4, sampler=oracle.Lazy())
 
-    list(resumed(make, interrupted(make, 3)[0]))
-    assert "other indices than before" in logged.pop().getMessage()
+    with pytest.raises(RuntimeError, match="sampler gave other items than before"):
+        list(resumed(make, interrupted(make, 3)[0]))
 
 
 @pytest.mark.parametrize("make_generator", [np.random.default_rng, np.random.RandomState, random.Random])
@@ -146,7 +147,7 @@ def test_announcing_another_epoch_drops_the_place(order, announced, skipped):
     assert len(list(batches)) == len(loader) - skipped
 
 
-def test_a_loop_inside_another_does_not_move_the_place():
+def test_state_dict_follows_the_outer_loop():
     loader = DataLoader(Numbers(), 4)
     outer = iter(loader)
     next(outer), next(outer), list(loader), next(iter(loader))
@@ -154,14 +155,16 @@ def test_a_loop_inside_another_does_not_move_the_place():
 
 
 @pytest.mark.parametrize(("workers", "persistent"), [(0, False), (2, False), (2, True)])
-def test_a_stream_is_read_through(workers, persistent, logged):
+def test_a_stream_is_read_through(workers, persistent):
     def make():
         return DataLoader(oracle.Stream(), 2, **forking(workers, persistent_workers=persistent))
 
     state, rest, _ = interrupted(make, 5)
-    assert_same([batch[0] for batch in resumed(make, state)], [batch[0] for batch in rest])
-    if not workers:  # its noise could as well have been a shuffle buffer's draws
-        assert "draws from a global generator" in logged.pop().getMessage()
+    if workers:
+        assert_same(list(resumed(make, state)), rest)
+    else:  # it shares a global generator with the training loop, whose draws are not known
+        with pytest.raises(RuntimeError, match="dataset gave other items than before"):
+            list(resumed(make, state))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

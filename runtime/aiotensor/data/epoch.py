@@ -1,91 +1,70 @@
-"""One pass over a source, for `async for` and for plain `for`."""
+"""One pass over a source, and the iterators that give it to `async for` and to plain `for`."""
 
 import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from aiotensor._native.loader.prefetch_queue import PendingBatch, PrefetchQueue
-from aiotensor._native.trace.recorder import note_loader_wait
-from aiotensor.data.drivers.base import GRACE, Driver
-from aiotensor.data.position import Place, Position
-from aiotensor.pipeline.stages.base import as_failure
+from aiotensor._native.loader.queue import PendingBatch
+from aiotensor.batches.maker import NO_BATCH, BatchMaker
+from aiotensor.cancellation import finish_if_cancelled
+from aiotensor.data.drivers import Driver
+from aiotensor.data.position import Loop
+from aiotensor.pipeline.receipts import Receipts
+from aiotensor.threads import GRACE
+
+if TYPE_CHECKING:
+    from aiotensor.data.loader import DataLoader
 
 # The consumer lets other tasks run this often. A timer needs two turns of the loop to wake its task, and
 # should be at most a millisecond late.
 _TURN_SECONDS = 0.00025
-_NO_BATCH = object()  # not None, which a `collate` may give
 
 
 class Epoch:
-    """One pass over the data.
+    """It holds no reference to the user's iterator, so that dropping the iterator can stop the pass."""
 
-    It holds no reference to the user's iterator, so that dropping the iterator can stop the pass.
-    """
-
-    def __init__(
-        self,
-        queue: PrefetchQueue,
-        driver: Driver,
-        position: Position,
-        place: Place,
-        on_error: Callable[[Exception], object] | None,
-    ) -> None:
-        self._queue = queue
+    def __init__(self, maker: BatchMaker, driver: Driver, loop: Loop) -> None:
+        self.loop = loop
+        self._maker = maker
+        self._queue = maker.queue
         self._driver = driver
-        self._position = position
-        self._place = place
-        self._on_error = on_error
         self._turn_ends = 0.0
         self._is_awaited = False
 
-    def _take(self, batch: PendingBatch | None) -> PendingBatch | None:
-        """Submit the driver's next batch, and report the samples that it skips. None at the end."""
-        if batch is None:
-            if not self._queue.closed:
-                self._position.finish(self._place)
-            return None
-        if not self._queue.take(batch):
-            return None
-        if self._on_error is not None:
-            for error in batch.skipped:
-                try:
-                    self._on_error(error)
-                except (StopIteration, StopAsyncIteration) as stop:
-                    raise as_failure(stop, "DataLoader: on_error") from stop
-        return batch
+    def _take(self, batch: PendingBatch | None) -> bool:
+        if batch is None and not self._queue.closed:
+            self.loop.finish()
+        return batch is not None and self._maker.take(batch)
 
-    def _deliver(self, batch: PendingBatch, asked: float) -> Any:
-        """Count the batch as delivered, and return it as the user gets it."""
-        views = self._queue.hand_over()
-        if views is None:
-            return _NO_BATCH
-        self._position.advance(self._place, batch.number + 1)
-        if batch.assemble is None:
-            return _NO_BATCH
-        note_loader_wait(self._queue.engine, perf_counter() - asked, batch.number)
-        return batch.assemble(views)
+    def _deliver(self, asked: float) -> Any:
+        batch = self._queue.taken
+        result = self._maker.hand_over(asked)
+        if batch is not None and result is not NO_BATCH:
+            self.loop.advance(batch.number + 1, batch.mark)
+        return result
 
     async def next_batch(self) -> Any:
         if self._is_awaited:
             raise RuntimeError("DataLoader: another task is already waiting for this epoch's next batch")
-        queue = self._queue
+        queue, driver = self._queue, self._driver
         self._is_awaited = True
         try:
             if (asked := perf_counter()) > self._turn_ends:
                 await asyncio.sleep(0)
                 self._turn_ends = perf_counter() + _TURN_SECONDS
             # One is taken already if the last wait was cancelled.
-            while not queue.closed and (batch := queue.taken or self._take(await self._driver.next())):
-                while (event := queue.outstanding()) is not None:
-                    await event
-                if batch.checks and not all(check() for check in batch.checks):
-                    self._take(await asyncio.to_thread(batch.redo))
-                elif (result := self._deliver(batch, asked)) is not _NO_BATCH:
+            while not queue.closed and (
+                queue.taken or self._take(await driver.next() if driver.suspends else driver.next_blocking())
+            ):
+                if not queue.is_ready():
+                    await self._maker.wait()
+                if (result := self._deliver(asked)) is not NO_BATCH:
                     return result
         except Exception:
+            self.loop.leave(has_failed=True)
             with suppress(TimeoutError):
                 async with asyncio.timeout(GRACE):
                     await self.aclose()
@@ -98,22 +77,22 @@ class Epoch:
     def next_batch_blocking(self) -> Any:
         queue, asked = self._queue, perf_counter()
         try:
-            while not queue.closed and (batch := queue.taken or self._take(self._driver.next_blocking())):
-                while (event := queue.outstanding()) is not None:
-                    event.wait()
-                if batch.checks and not all(check() for check in batch.checks):
-                    self._take(batch.redo())
-                elif (result := self._deliver(batch, asked)) is not _NO_BATCH:
+            while not queue.closed and (queue.taken or self._take(self._driver.next_blocking())):
+                if not queue.is_ready():
+                    self._maker.wait_blocking()
+                if (result := self._deliver(asked)) is not NO_BATCH:
                     return result
-            raise StopIteration
         except BaseException:
+            self.loop.leave(has_failed=True)
             self.close(GRACE)
             raise
+        self.close(GRACE)
+        raise StopIteration
 
     def stop(self) -> None:
         """Begin the cleanup, from any thread."""
         self._queue.close()
-        self._position.leave(self._place)
+        self.loop.leave()
         self._driver.stop()
 
     def close(self, timeout: float | None) -> None:
@@ -132,47 +111,78 @@ class Epoch:
         return self._queue.closed and not self._queue.unfinished() and not self._driver.is_running()
 
 
-class AsyncBatches:
-    """One epoch, from `aiter(loader)`. Dropping it stops the epoch."""
+class _Iterator:
+    """Its epoch begins when the first batch is asked for, so `iter(loader)` alone moves nothing."""
 
-    def __init__(self, epoch: Epoch) -> None:
-        self._epoch = epoch
+    _epoch: Epoch | None = None
+    _pipeline_receipts: Receipts | None = None
+    _is_closed = False
+
+    def __init__(self, loader: "DataLoader") -> None:
+        self._loader = loader
+
+    def _begin(self, is_async: bool) -> Epoch | None:
+        if not self._is_closed:
+            self._epoch = self._loader._begin(is_async)
+            if self._pipeline_receipts is not None:
+                self._epoch.loop.defer(self._pipeline_receipts)
+        return self._epoch
+
+    def _receipts(self) -> Receipts:
+        self._pipeline_receipts = receipts = Receipts()
+        if self._epoch is not None:
+            self._epoch.loop.defer(receipts)
+        return receipts
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this loop is, whatever others are reading the loader. Give it to `load_state_dict` there."""
+        position = self._loader._position
+        return self._loader._state(position.upcoming if self._epoch is None else self._epoch.loop.place)
+
+
+class AsyncBatches(_Iterator):
+    """One epoch, from `aiter(loader)`. Dropping it stops the epoch."""
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
         """The next batch. Cancelling loses none."""
+        if (epoch := self._epoch or self._begin(True)) is None:
+            raise StopAsyncIteration
         try:
-            return await self._epoch.next_batch()
+            return await epoch.next_batch()
         finally:
             del self  # a cancelled task keeps its traceback, which would keep the epoch running
 
     async def aclose(self) -> None:
         """Stop, and wait until nothing of this epoch is running or holds memory."""
-        await self._epoch.aclose()
+        self._is_closed = True
+        if self._epoch is not None:
+            await finish_if_cancelled(self._epoch.aclose())
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():  # by then this module's globals may have gone
+        if self._epoch is not None and not is_exiting():  # by then this module's globals may have gone
             self._epoch.stop()
 
 
-class Batches:
+class Batches(_Iterator):
     """One epoch, from `iter(loader)`. Dropping it stops the epoch, and so does Ctrl-C while it waits."""
-
-    def __init__(self, epoch: Epoch) -> None:
-        self._epoch = epoch
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return self._epoch.next_batch_blocking()
+        if (epoch := self._epoch or self._begin(False)) is None:
+            raise StopIteration
+        return epoch.next_batch_blocking()
 
     def close(self) -> None:
         """Stop, and block until nothing of this epoch is running or holds memory."""
-        self._epoch.close(None)
+        self._is_closed = True
+        if self._epoch is not None:
+            self._epoch.close(None)
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_exiting():  # by then this module's globals may have gone
+        if self._epoch is not None and not is_exiting():  # by then this module's globals may have gone
             self._epoch.close(GRACE)

@@ -1,29 +1,30 @@
 """DataLoader: its arguments, its epochs and its saved state."""
 
 import asyncio
+import copy
 import inspect
-import logging
 import sys
+import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
 
-from aiotensor._native.loader.prefetch_queue import PrefetchQueue
 from aiotensor.arguments import as_integer
-from aiotensor.data import saved_state
-from aiotensor.data.columns.base import FieldConversion
-from aiotensor.data.convert import as_conversions
+from aiotensor.batches.conversions.base import Conversions, ConvertArgument
+from aiotensor.batches.maker import BatchMaker, BatchSettings
+from aiotensor.cancellation import finish, finish_if_cancelled
+from aiotensor.data import samplers
+from aiotensor.data import state as stored
 from aiotensor.data.drivers import open_driver
 from aiotensor.data.epoch import AsyncBatches, Batches, Epoch
-from aiotensor.data.position import Position
-from aiotensor.data.sampling import Sampling, Uneven, as_cumulative_weights, as_key
-from aiotensor.data.settings import Settings
+from aiotensor.data.order import Sampling, Uneven, as_cumulative_weights, as_key
+from aiotensor.data.position import Place, Position
 from aiotensor.data.sources import open_source
+from aiotensor.data.sources.base import Marks, Settings
 from aiotensor.errors import ClosedError
 from aiotensor.interop.frameworks import FrameworkName, as_framework
 from aiotensor.runtime import Runtime, check_runtime
-
-_logger = logging.getLogger("aiotensor")
+from aiotensor.threads import GRACE, LoopThread
 
 
 def _check_function(name: str, given: object) -> None:
@@ -34,8 +35,8 @@ def _check_function(name: str, given: object) -> None:
 class DataLoader:
     """Batches of a data set, made ahead by native workers and ready on the device.
 
-    `async for` or plain `for` gives one epoch. A batch is yours for as long as you keep it. The source's
-    arrays are borrowed, so do not change them.
+    `async for` or plain `for` gives one epoch. A batch is yours for as long as you keep it. Columns are
+    read where they lie, so do not change them during an epoch.
 
     Args:
         rt: The runtime whose memory and workers it uses.
@@ -46,19 +47,20 @@ class DataLoader:
         shuffle, seed: A new order each epoch, which depends on the seed and the epoch alone.
         drop_last: Leave out a last batch that is short.
         prefetch: The most batches that are made ahead in the runtime's memory.
-        convert: A `Convert`, `Image` or `Pad` for each field that needs one.
+        convert: A `Convert`, `Image` or `Pad` for each field that needs one, or a list of them.
         sampler: Your own order: an iterable of single indices, read afresh each epoch.
         collate: Your own plain function from a list of samples to a batch.
         concurrency: How many calls to a dataset run at once. None is one thread for a plain dataset, and 16
             tasks for an async one (4 with `__getitems__`). 0 calls it on the consumer's own thread.
             Columns are gathered by the runtime's workers, whatever this is.
         on_error: A plain function that is told of each sample that fails, which is then left out.
-        rank, world_size: This process's share of each epoch.
+        rank, world_size: This process's share of each epoch. Among several processes they must be given,
+            unless the sampler takes a share by itself. `world_size=1` reads all of the source.
         uneven: If the ranks do not divide the length: "repeat" some samples, "drop" some, or "keep" all.
         framework: "numpy", "torch", "jax" or "cupy", for that library's arrays in place of `Tensor`s.
         weights: A number for each sample. An epoch then draws as many samples by them, with replacement.
-        reshuffle: With "finished", a loop that was left early is started again, in the same order. With
-            "always", every new loop is the next epoch, as in PyTorch.
+        reshuffle: With "always", every new loop is the next epoch, as in PyTorch. With "finished", a loop
+            that was left early is started again, in the same order.
 
     Example:
         augment = at.Image(224, crop="random_resized", flip=True)
@@ -80,17 +82,17 @@ class DataLoader:
         seed: int = 0,
         drop_last: bool = False,
         prefetch: int = 4,
-        convert: Mapping[Any, FieldConversion] | FieldConversion | None = None,
+        convert: ConvertArgument = None,
         sampler: Iterable[Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         concurrency: int | None = None,
         on_error: Callable[[Exception], object] | None = None,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
         uneven: Uneven = "repeat",
         framework: FrameworkName | None = None,
         weights: Any = None,
-        reshuffle: Literal["finished", "always"] = "finished",
+        reshuffle: Literal["finished", "always"] = "always",
     ) -> None:
         check_runtime("DataLoader", rt)
         rt._engine.check_open(b"DataLoader")
@@ -106,26 +108,25 @@ class DataLoader:
             raise ValueError("DataLoader: a sampler sets the order itself, so it takes no weights")
         if reshuffle not in ("finished", "always"):
             raise ValueError(f"DataLoader: reshuffle must be 'finished' or 'always', got {reshuffle!r}")
+        share = samplers.as_share(rank, world_size, sampler)
+        self._knows_share = share is not None or samplers.sampler_share(sampler) is not None
         sampling = Sampling(
             as_integer("DataLoader", "batch_size", batch_size, least=1),
             bool(shuffle),
             as_key("seed", seed),
             bool(drop_last),
-            as_integer("DataLoader", "rank", rank, least=0),
-            as_integer("DataLoader", "world_size", world_size, least=1),
+            *(share or samplers.Share(0, 1)),
             uneven,
             None if weights is None else as_cumulative_weights(weights),
         )
+        library = None if framework is None else as_framework("DataLoader", framework)
         self._settings = Settings(
-            rt._engine,
+            BatchSettings(rt._engine, Conversions("DataLoader", convert), library, on_error),
             sampling,
             as_integer("DataLoader", "prefetch", prefetch, least=0),
-            as_conversions(convert),
             sampler,
             collate,
             None if concurrency is None else as_integer("DataLoader", "concurrency", concurrency, least=0),
-            on_error is not None,
-            None if framework is None else as_framework("DataLoader", framework),
         )
         self._source = open_source(source, self._settings)
         if concurrency == 0 and self._source.is_async:
@@ -134,12 +135,13 @@ class DataLoader:
         if (sums := sampling.cumulative_weights) is not None:
             sampling.check_weights(self._source.size)
             self._weights_checksum = zlib.crc32(sums.data)
-        self._on_error = on_error
-        self._always_advances = reshuffle == "always"
-        self._position = Position(self._always_advances)
+        self._position = Position(restarts=reshuffle == "finished")
+        self._restored: Place | None = None  # where `load_state_dict` has put the loader
+        self._completed: Place | None = None  # the end of the epoch before that, if the state was taken there
+        self._listeners = samplers.listeners_among(samplers.unwrap(sampler))
+        self._dataset_listeners = samplers.listeners_among(samplers.with_wrapped(source))
         self._epochs: list[Epoch] = []
-        self._warnings: set[str] = set()
-        self._sampler_is_spent = False
+        self._loop_thread: LoopThread | None = None
         self._closed = False
 
     def __len__(self) -> int:
@@ -151,52 +153,56 @@ class DataLoader:
     def __bool__(self) -> bool:
         return True
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            _logger.warning(message)
-
     # Epochs
 
-    def _exact_length(self) -> int | None:
-        return self._source.length if self._source.has_exact_length else None
+    def _exact_batches(self) -> int | None:
+        length = self._source.length if self._source.has_exact_length else None
+        return None if length is None else self._settings.sampling.batches(length)
 
-    def _start(self, is_async: bool) -> Epoch:
-        settings, sampler, position = self._settings, self._settings.sampler, self._position
+    def _check_can_begin(self) -> None:
         if self._closed:
             raise ClosedError("DataLoader: the loader is closed")
-        settings.engine.check_open(b"DataLoader")
-        if self._sampler_is_spent:
-            raise RuntimeError("DataLoader: the sampler is spent, since an iterator gives one epoch only")
-        self._sampler_is_spent = isinstance(sampler, Iterator)
-        batches = None if (length := self._exact_length()) is None else settings.sampling.batches(length)
-        place = position.begin(batches, saved_state.generator_state(sampler))
-        if position.abandoned > 1 and settings.sampling.is_random:  # once may be a look at the first batch
-            self._warn_once(
-                "DataLoader: each loop has stopped before the end of the epoch, so each has had the same "
-                "samples in the same order. For a new order in every loop, pass reshuffle='always'"
-            )
-        try:
-            queue = PrefetchQueue(
-                settings.engine, min(settings.prefetch, sys.maxsize), place.batch, settings.on_device
-            )
-            driver = open_driver(self._source.feed(queue, place.epoch, place.batch), queue, is_async)
-        except BaseException:
-            position.leave(place)
-            raise
-        epoch = Epoch(queue, driver, position, place, self._on_error)
+        self._settings.batches.engine.check_open(b"DataLoader")
+        self._source.check_not_spent()
+
+    def _announce(self, epoch: int) -> None:
+        # A loop that is under way goes on calling an indexed dataset, which must stay in that loop's epoch.
+        is_in_use = self._position.is_under_way and self._source.has_exact_length
+        for listener in self._listeners + ([] if is_in_use else self._dataset_listeners):
+            listener.announce(epoch)
+
+    def _lasting_loop(self) -> LoopThread | None:
+        """One for all epochs of an async source, whose connections and locks belong to their loop."""
+        if self._source.is_async and (self._loop_thread is None or self._loop_thread.is_closed):
+            self._loop_thread = LoopThread("loader")
+            weakref.finalize(self, self._loop_thread.close, GRACE).atexit = False
+        return self._loop_thread
+
+    def _begin(self, is_async: bool) -> Epoch:
+        self._check_can_begin()
+        if not self._knows_share:
+            samplers.check_single_process()
+        self._position.settle()
+        place, batches = self._position.upcoming, self._exact_batches()
+        self._announce(place.epoch)
+        maker = BatchMaker(self._settings.batches, min(self._settings.prefetch, sys.maxsize), place.batch)
+        supply = iter(()) if place.batch and place.batch == batches else self._source.begin(maker, place)
+        driver = open_driver(supply, maker.queue, None if is_async else self._lasting_loop)
+        epoch = Epoch(maker, driver, self._position.begin(batches))
         self._epochs = [earlier for earlier in self._epochs if not earlier.is_over()] + [epoch]
         return epoch
 
     def __aiter__(self) -> AsyncBatches:
-        return AsyncBatches(self._start(True))
+        self._check_can_begin()
+        return AsyncBatches(self)
 
     def __iter__(self) -> Batches:
         if self._source.is_async and asyncio._get_running_loop() is not None:
             raise RuntimeError(
                 "DataLoader: the source is async and a loop is running here, so use `async for`"
             )
-        return Batches(self._start(False))
+        self._check_can_begin()
+        return Batches(self)
 
     @property
     def epoch(self) -> int:
@@ -204,11 +210,13 @@ class DataLoader:
         return self._position.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`. Setting the epoch that it is already in keeps a restored position."""
-        if as_key("epoch", epoch) == self._position.place.epoch:
-            self._position.rewind()
+        """Have the next loop give `epoch`: from its start, or from the place that was just restored in it."""
+        epoch, upcoming = as_key("epoch", epoch), self._position.upcoming
+        if self._restored is upcoming and self._completed is not None and self._completed.epoch == epoch:
+            self._position.set_epoch(self._completed)
         else:
-            self._position = Position(self._always_advances, int(epoch))
+            self._position.set_epoch(upcoming if upcoming.epoch == epoch else Place(epoch))
+        self._announce(epoch)
 
     # State
 
@@ -229,42 +237,65 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as JSON. It counts the batches delivered, not those made ahead.
 
-        If one loop runs inside another, this is the place of the outer one.
+        That is the place of the loop under way, or else where the last loop stopped.
+
+        Raises:
+            RuntimeError: Two loops are under way. Ask the iterator instead, which has this method too.
         """
-        place = self._position.place
-        if self._position.is_ambiguous():
-            self._warn_once(
-                "DataLoader: two loops are reading this loader, and state_dict() gives the place of the "
-                "older. If that is an iterator that you no longer use, close it"
-            )
-        state = {"version": saved_state.VERSION, "epoch": place.epoch, "batch": place.batch}
-        generator = place.sampler_state or saved_state.generator_state(self._settings.sampler)
-        return state | self._configuration() | ({} if generator is None else {"generator": generator})
+        return self._state(self._position.place)
+
+    def _state(self, place: Place) -> dict[str, Any]:
+        place.check_exact()
+        self._source.check_resumable()
+        state = {"version": stored.VERSION, "epoch": place.epoch, "batch": place.batch}
+        if (following := self._position.epoch_after(place)) != place.epoch + 1:
+            state["next_epoch"] = following
+        marks = self._source.marks() if place.mark is None else place.mark
+        return state | self._configuration() | {f"{name}_state": copy.deepcopy(marks[name]) for name in marks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop go on from where `state` was taken.
 
-        `batch_size` and `world_size` may differ from the saved ones if their product is the same.
+        `batch_size` and `world_size` may differ from the saved ones if their product is the same. If the
+        sampler or the stream then gives other items than it did before, that loop raises RuntimeError.
 
         Raises:
             ValueError: The state is of a loader with other data or arguments. Nothing is changed.
         """
-        saved_state.check_state(state, self._configuration())
+        stored.check_state(state, self._configuration())
         epoch = as_key("epoch", state["epoch"])
+        following = as_key("next_epoch", state.get("next_epoch", epoch + 1))
         batch = as_integer("load_state_dict", "batch", state["batch"], least=0)
         # With uneven="keep" the first rank may have one batch more than this one.
-        length, sampler = self._exact_length(), self._settings.sampler
-        if length is not None and batch > -(-length // self._settings.sampling.joint_size):
+        length, batches = self._source.length, self._exact_batches()
+        if batches is not None and batch > -(-(length or 0) // self._settings.sampling.joint_size):
             raise ValueError(f"load_state_dict: batch {batch} is past the end of an epoch of {len(self)}")
-        if "generator" in state:
-            saved_state.restore_generator(sampler, state["generator"])
-        elif batch and hasattr(sampler, "generator"):
-            self._warn_once(
-                "DataLoader: the state does not say what the sampler drew, so the rest of this epoch may "
-                "repeat some samples and miss others. Give the sampler a generator= of its own, or use "
-                "shuffle= or weights="
-            )
-        self._position = Position(self._always_advances, epoch, batch)
+        marks = self._checked_marks(state, batch)
+        for name, resumable in self._source.resumables.items():
+            resumable.restore(marks.get(name, {}))
+        place, self._completed = Place(epoch, batch, marks), None
+        if batches is not None and 0 < batch >= batches:
+            # The next loop is the next epoch, unless `set_epoch` asks for the empty rest of this one.
+            self._announce(epoch)
+            self._source.skip_epoch(batch, marks)
+            place, self._completed, following = Place(following), Place(epoch, batches), following + 1
+        self._position.go_to(place, following)
+        self._restored = place
+
+    def _checked_marks(self, state: Mapping[str, Any], batch: int) -> Marks:
+        marks, resumables = stored.marks_of(state), self._source.resumables
+        try:
+            for name in marks.keys() & resumables.keys():
+                if not batch and "checksum" in marks[name]:  # the user has asked for the start of the epoch
+                    marks[name] = {
+                        key: marks[name][key] for key in marks[name].keys() & {"generators", "rank"}
+                    }
+                marks[name] = resumables[name].check(marks[name], self._settings.own_rank)
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"load_state_dict: the state is damaged, or of another loader: {error}"
+            ) from None
+        return copy.deepcopy(marks)
 
     # Closing
 
@@ -278,21 +309,29 @@ class DataLoader:
 
         A call on a thread cannot be interrupted, so it is waited for. Cancelling ends only the wait.
         """
+        await finish_if_cancelled(self._close())
+
+    async def _close(self) -> None:
         self._stop()
         for epoch in self._epochs:
             await epoch.aclose()
+        if self._loop_thread is not None:
+            self._loop_thread.close(0)
+            await asyncio.wait([asyncio.wrap_future(self._loop_thread.ended)])
 
     def close(self) -> None:
         """`aclose`, blocking this thread. The tasks of an `async for` end when their loop next runs."""
         self._stop()
         for epoch in self._epochs:
             epoch.close(None)
+        if self._loop_thread is not None:
+            self._loop_thread.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        await finish(self._close())
 
     def __enter__(self) -> Self:
         return self

@@ -1,125 +1,193 @@
-"""Where a loader is, though several loops may read it at once, such as an evaluation inside a training loop.
+"""Where a loader is. Each loop over it has a place of its own, and the loader knows where the next begins.
 
-The loader's place is that of the outermost loop under way. A loop is under way from its second batch until it
-is left. One that sits through a whole other pass, and the start of one more, is a forgotten iterator: it does
-not count until it takes a batch again.
+A *look* is a loop that is dropped after one batch, as `next(iter(loader))` is. It moves nothing, unless the
+loop before it was a look too: a program that only ever looks must not get one batch for ever.
 """
 
 import threading
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from aiotensor.pipeline.receipts import Receipts
 
 
 @dataclass(eq=False, slots=True)
 class Place:
-    """How far one loop has come."""
-
     epoch: int
-    batch: int  # its next one
-    batches: int | None = None  # of the whole epoch, if that is certain
-    sampler_state: Any = None  # of the sampler's generator, as the loop began
-    taken: int = 0
-    is_under_way: bool = False
-    sat_out: bool = False  # another loop has finished since its last batch
+    batch: int = 0  # the next one
+    mark: Any = None  # what else the loader needs in order to go on from here
+    is_exact: bool = True
 
+    def check_exact(self) -> None:
+        if not self.is_exact:
+            raise RuntimeError(
+                "state_dict: a Pipeline with ordered=False has passed on some batches before earlier ones, "
+                "and a state cannot say which. Leave ordered=True in its map stages"
+            )
+
+
+class Loop:
+    """One pass over a loader."""
+
+    def __init__(self, position: "Position", start: Place, batches: int | None) -> None:
+        self.start = start
+        self.place = Place(start.epoch, start.batch, start.mark)
+        self.batches = batches  # of the whole epoch, if that is certain
+        self.taken = 0
+        self.is_counted = False  # its epoch was given to `set_epoch`, so the user counts the epochs
+        self.passes_missed = 0  # whole passes of other loops, since its last batch
+        # What undoing it needs: the place of the next loop, and the open loop that had taken the last batch.
+        self.successor: Place | None = None
+        self.interrupted: Loop | None = None
+        self._position = position
+        self._receipts: Receipts | None = None
+        self._has_ended = False
+
+    def defer(self, receipts: Receipts) -> None:
+        """From now on a pipeline reads it, and a batch counts only once it has left that."""
+        self._receipts = receipts
+        receipts.on_close(self._receipts_closed)
+
+    @property
     def is_complete(self) -> bool:
         """A loop that has taken every batch need not ask for one more to finish."""
-        return self.taken > 0 and self.batch == self.batches
+        return self.taken > 1 and self.place.batch == self.batches
+
+    def advance(self, batch: int, mark: Any) -> None:
+        """Hear that the consumer has been given the batch before number `batch`."""
+        if self._receipts is None:
+            self.count(batch, mark)
+        else:
+            self._receipts.add(partial(self.count, batch, mark))
+
+    def count(self, batch: int, mark: Any) -> None:
+        place = self.place
+        place.batch, place.mark = batch, mark
+        self.taken += 1
+        if self._receipts is not None:
+            place.is_exact = self._receipts.are_in_order
+        if self._position.latest is not self or self.passes_missed:
+            self._position.turn_to(self)
+
+    def finish(self) -> None:
+        """Hear that it has asked for a batch after its last."""
+        self._has_ended = True
+        self.leave()
+
+    def leave(self, has_failed: bool = False) -> None:
+        """Hear that it will take no more batches."""
+        if self._receipts is None:
+            self._position.end(self, self._has_ended, has_failed)
+
+    def _receipts_closed(self, are_drained: bool) -> None:
+        self._position.end(self, self._has_ended and are_drained, False)
+        self._receipts = None
 
 
 class Position:
-    """With `always_advances`, each loop that takes a batch has an epoch of its own."""
+    """Each loop has an epoch of its own. With `restarts`, one that is left early is started again instead."""
 
-    def __init__(self, always_advances: bool, epoch: int = 0, restored_batch: int = 0) -> None:
-        self._always_advances = always_advances
-        self._open: list[Place] = []  # in the order in which they began
-        self._ending = threading.RLock()  # a loop may be stopped by another thread, or by a finaliser
-        self._go_to(epoch, restored_batch)
+    def __init__(self, restarts: bool = False) -> None:
+        self._restarts = restarts
+        self._lock = threading.RLock()  # a loop may be stopped by another thread, or by a finaliser
+        self.go_to(Place(0))
 
-    def _go_to(self, epoch: int, restored_batch: int = 0) -> None:
-        self._upcoming = epoch  # the epoch of the next loop
-        self._restored_batch = restored_batch  # and where it starts, until a batch has been delivered
-        self._resting = Place(epoch, restored_batch)  # the place while no loop is under way
-        self._latest: Place | None = None  # the loop that took the last batch
-        self.abandoned = 0  # how many loops have left the upcoming epoch unfinished
+    def go_to(self, place: Place, next_epoch: int | None = None) -> None:
+        """Have the next loop begin at `place`, and the one after it at `next_epoch`."""
+        self.upcoming = self._resting = place  # `_resting` is the place while no loop is under way
+        self._unused = place.epoch + 1 if next_epoch is None else next_epoch  # the epoch after `upcoming`
+        self._open: list[Loop] = []  # a loop that began before this counts again once it takes a batch
+        self.latest: Loop | None = None  # the one that took the last batch
+        self._was_look = self._is_counted = False
+
+    def set_epoch(self, place: Place) -> None:
+        self.go_to(place)
+        self._is_counted = True
+
+    def _under_way(self) -> list[Loop]:
+        """Those that have taken two batches, or the last. Or else one that waits for its first."""
+        loops = [loop for loop in self._open if loop.taken > 1 or loop is self.latest]
+        return loops or [loop for loop in self._open[-1:] if not loop.taken]
 
     @property
-    def place(self) -> Place:
-        return next((loop for loop in self._open if loop.is_under_way), self._resting)
+    def is_under_way(self) -> bool:
+        return any(loop.taken > 1 for loop in self._open)
 
     @property
     def epoch(self) -> int:
-        """The epoch that is under way, or that the next loop gives."""
-        return self.place.epoch if self.place in self._open else self._next_epoch()
+        """That of the outermost loop under way, or else of the next."""
+        return next((loop.place for loop in self._under_way()), self.upcoming).epoch
 
-    def is_ambiguous(self) -> bool:
-        return sum(loop.is_under_way for loop in self._open) > 1
+    @property
+    def place(self) -> Place:
+        """That of the loop under way, or else where the last one stopped."""
+        loops = self._under_way()
+        if len(loops) > 1 or any(loop.passes_missed > 1 for loop in loops):
+            raise RuntimeError(
+                "state_dict: more than one loop is reading this loader, so its place is not clear. Close the "
+                "iterator that you no longer use; or keep the one that matters, `batches = iter(loader)`, "
+                "and call batches.state_dict()"
+            )
+        return loops[0].place if loops else self._resting
 
-    def rewind(self) -> None:
-        """Go to the start of the present epoch, or to the restored place in it."""
-        self._go_to(self.place.epoch, self._restored_batch)
-        for loop in self._open:
-            loop.is_under_way = False
+    def epoch_after(self, place: Place) -> int:
+        """The epoch of the loop that follows one at `place`. Other loops may have used those in between."""
+        if place is self.upcoming:
+            return self._unused
+        owner = next((loop for loop in self._open if loop.place is place), None)
+        is_counted = self._restarts or (owner is not None and owner.is_counted)
+        return place.epoch + 1 if is_counted else max(self.upcoming.epoch, place.epoch + 1)
 
-    def _next_epoch(self) -> int:
-        place = self._resting if self._always_advances else self.place
-        is_used_up = place.taken > 0 if self._always_advances else place.is_complete()
-        return self._upcoming + (is_used_up and place.epoch == self._upcoming)
+    def begin(self, batches: int | None) -> Loop:
+        with self._lock:
+            loop = Loop(self, self.upcoming, batches)
+            loop.is_counted, self._is_counted = self._is_counted, False
+            self.upcoming, self._unused = Place(self._unused), self._unused + 1
+            loop.successor, loop.interrupted = self.upcoming, self.latest
+            self._open.append(loop)
+            return loop
 
-    def begin(self, batches: int | None, sampler_state: Any) -> Place:
-        """The place of a loop that begins now."""
-        place = self._resting if self._always_advances else self.place
-        if self._next_epoch() > self._upcoming:
-            place.sat_out |= place.is_complete()
-            self._go_to(place.epoch + 1)
-            self._resting = place
-        loop = Place(self._upcoming, self._restored_batch, batches, sampler_state)
-        if self._resting not in self._open:
-            self._resting = loop
-        self._open.append(loop)
-        return loop
+    def settle(self) -> None:
+        """Before a loop begins: finish those that have taken every batch."""
+        for loop in list(self._open):
+            if loop.is_complete:
+                self.end(loop, True, False)
 
-    def advance(self, loop: Place, batch: int) -> None:
-        """Hear that `loop` has taken the batch before number `batch`."""
-        loop.batch = batch
-        loop.taken += 1
-        if (loop is self._latest and loop.taken > 2) or loop not in self._open:
-            return
-        self._latest, loop.sat_out = loop, False
-        if loop.epoch == self._upcoming:
-            self._resting, self._restored_batch = loop, 0
-        if loop.taken >= 2:
-            loop.is_under_way = True
-            for other in self._open:
-                other.is_under_way &= not other.sat_out
+    def turn_to(self, loop: Loop) -> None:
+        with self._lock:
+            self.latest, loop.passes_missed = loop, 0
+            if loop not in self._open:
+                self._open.append(loop)
 
-    def finish(self, loop: Place) -> None:
-        """Hear that `loop` has asked for a batch after its last."""
-        with self._ending:
+    def end(self, loop: Loop, is_finished: bool, has_failed: bool) -> None:
+        with self._lock:
             if loop not in self._open:
                 return
-            loop.is_under_way = loop.taken >= 2
-            if loop.epoch == self._upcoming or loop is self.place:
-                # The epochs of the loops inside it do not count, unless every loop is promised its own.
-                following = self._next_epoch() if self._always_advances else 0
-                self._go_to(max(loop.epoch + 1, following))
             self._open.remove(loop)
-            for other in self._open:
-                other.sat_out = True
+            if self.latest is loop:
+                self.latest = None
+            epoch, is_finished = loop.place.epoch, is_finished or loop.is_complete
+            is_look = loop.taken == 1 and not (is_finished or has_failed)
+            if (is_look and not self._was_look) or not (loop.taken or is_finished):
+                self._was_look |= is_look
+                self._undo(loop)
+                return
+            self._was_look = is_look
+            if self._restarts and not is_finished:
+                self._start_at(Place(epoch, 0, None if loop.start.batch else loop.start.mark))
+            elif self._restarts or loop.is_counted or self.upcoming.epoch <= epoch:
+                self._start_at(Place(epoch + 1))
+            self._resting = self.upcoming if is_finished else loop.place
+            for other in self._open if is_finished else ():
+                other.passes_missed += 1
 
-    def leave(self, loop: Place) -> None:
-        """Hear that `loop` will take no more batches."""
-        with self._ending:
-            if loop not in self._open:
-                return
-            is_the_place = loop is self.place
-            if loop.is_complete() and (is_the_place or loop is self._resting):
-                self.finish(loop)
-                return
-            self._open.remove(loop)
-            if is_the_place and loop.taken:
-                if not self._always_advances:
-                    self._upcoming = loop.epoch
-                    self.abandoned += not self._open
-                if loop.epoch == self._upcoming:
-                    self._resting = loop
+    def _start_at(self, place: Place) -> None:
+        self.upcoming, self._unused = place, place.epoch + 1
+
+    def _undo(self, loop: Loop) -> None:
+        if self.upcoming is loop.successor:  # or else a later loop has begun, and the count stands
+            self.upcoming, self._unused = loop.start, self.upcoming.epoch
+            self._is_counted = loop.is_counted
+        if loop.taken and self.latest is None:
+            self.latest = loop.interrupted

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
 from aiotensor.arguments import as_position
 
 

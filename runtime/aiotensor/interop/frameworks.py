@@ -9,7 +9,7 @@ import functools
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -17,7 +17,7 @@ import numpy as np
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.view import View
-from aiotensor.dtypes import DLPACK_ELEMENTS
+from aiotensor.dtypes import DLPACK_ELEMENTS, DType
 from aiotensor.interop import exports, fences
 from aiotensor.interop.streams import CPU, CUDA
 from aiotensor.threads import ThreadPool
@@ -70,6 +70,10 @@ class Framework(ABC):
     def adopter(self, engine: Engine) -> Callable[[View], Any]:
         """`adopt` for one engine's tensors. Narrow batches spend much of their time here."""
         return self.adopt
+
+    def narrowed_dtypes(self) -> Mapping[DType, DType]:
+        """The dtypes that the library would make narrower without a word, and what each would become."""
+        return {}
 
     # For rt.run
 
@@ -178,6 +182,10 @@ class _Torch(Framework):
 class _Jax(Framework):
     def _has_cuda(self) -> bool:
         return bool(self._library.default_backend() == "gpu")
+
+    def narrowed_dtypes(self) -> Mapping[DType, DType]:
+        wide = map(np.dtype, ("int64", "uint64", "float64"))
+        return {dtype: self._library.dtypes.canonicalize_dtype(dtype) for dtype in wide}
 
     def _fence(self, export: Export, card: int) -> None:
         pass  # on a GPU `_own_copy` takes its place, and on the CPU JAX holds what it has yet to read

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Generic, NoReturn, Self, TypeVar
 
 from aiotensor.cancellation import finish_if_cancelled
+from aiotensor.pipeline.receipts import Receipts
 from aiotensor.pipeline.stages.base import Stage
 from aiotensor.pipeline.stages.source import Input
 from aiotensor.pipeline.stats import PipelineStats
@@ -37,7 +39,8 @@ class Run:
         self._final_stats: PipelineStats | None = None
         self._waiters: list[asyncio.Future[None]] = []
         self._waiting_since = self._waited = 0.0
-        self._closers = 0
+        self._closers = self._taken = 0
+        self._downstream: Receipts | None = None
         self._cleanup_error: BaseException | None = None
         self._over = asyncio.Event()
 
@@ -96,6 +99,35 @@ class Run:
                 if not self._waiters:
                     self._waited += perf_counter() - self._waiting_since
 
+    def defer(self, downstream: Receipts) -> None:
+        """Another pipeline reads this one, so an item has left only once it has left that."""
+        self._downstream = downstream
+        downstream.on_close(self._close_receipts)
+
+    def count_taken(self, receipts: Receipts) -> None:
+        """Tell the source how many of its items the consumer now has the results of."""
+        self._taken = count = self._taken + 1
+        for stage in reversed(self._stages):
+            count = stage.inputs_of(count)
+            receipts.are_in_order &= stage.keeps_order
+        if self._downstream is None:
+            receipts.have_left(count)
+        else:
+            self._downstream.add(partial(self._left_downstream, self._downstream, receipts, count))
+
+    @staticmethod
+    def _left_downstream(downstream: Receipts, receipts: Receipts, count: int) -> None:
+        receipts.are_in_order &= downstream.are_in_order
+        receipts.have_left(count)
+
+    def close_receipts(self, are_drained: bool = False) -> None:
+        if self._downstream is None:
+            self._close_receipts(are_drained)
+
+    def _close_receipts(self, are_drained: bool) -> None:
+        if self.group.receipts is not None:
+            self.group.receipts.close(are_drained)
+
     async def give_turn(self) -> None:
         """Let the loop go round for the consumer. The stages run meanwhile, so it counts as waiting."""
         began = perf_counter()
@@ -106,6 +138,7 @@ class Run:
     async def _conclude(self) -> NoReturn:
         """Wait for the cleanup, then raise the pass's error, or StopAsyncIteration."""
         self._stop_clock()
+        self.close_receipts(self._last.error is None)
         await self._wait_closed(None if self._last.error is None else _ERROR_GRACE)
         error, self._last.error = self._last.error, None
         if error is None:
@@ -118,6 +151,7 @@ class Run:
     def stop(self) -> None:
         """Drop the items in flight and begin the cleanup."""
         self._stop_clock()
+        self.close_receipts()
         self._last.discard()
         self._pump()
 
@@ -198,11 +232,18 @@ class Run:
 class PipelineIterator(Generic[T_co]):
     """One pass over a pipeline, from `aiter(pipeline)`. Dropping it stops the pass."""
 
-    __slots__ = ("__weakref__", "_run", "_start")
+    __slots__ = ("__weakref__", "_downstream", "_run", "_start")
 
     def __init__(self, start: Callable[[], Run]) -> None:
         self._start: Callable[[], Run] | None = start
         self._run: Run | None = None
+        self._downstream: Receipts | None = None
+
+    def _receipts(self) -> Receipts:
+        self._downstream = receipts = Receipts()
+        if self._run is not None:
+            self._run.defer(receipts)
+        return receipts
 
     def __aiter__(self) -> Self:
         return self
@@ -215,6 +256,8 @@ class PipelineIterator(Generic[T_co]):
                 if self._start is None:
                     raise StopAsyncIteration
                 run = self._run = self._start()
+                if self._downstream is not None:
+                    run.defer(self._downstream)
             group = run.group
             if perf_counter() > group.slice_ends:
                 await run.give_turn()
@@ -227,6 +270,8 @@ class PipelineIterator(Generic[T_co]):
         if not group.woken:
             group.wake()
         item: T_co = run.ready.popleft()
+        if group.receipts is not None:
+            run.count_taken(group.receipts)
         return item
 
     async def aclose(self) -> None:
@@ -238,6 +283,7 @@ class PipelineIterator(Generic[T_co]):
     def _stop(self) -> None:
         self._start = None
         if self._run is not None:
+            self._run.close_receipts()
             # A finaliser may run on any thread, or in the middle of the pump.
             self._run.group.call_from_thread(self._run.stop)
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+from aiotensor.pipeline.receipts import Receipts
+
 # While items are always ready nothing has to wait, so a pass yields to the loop after this many seconds.
 _SLICE = 0.0004
 
@@ -20,10 +22,15 @@ class TaskGroup:
         self.pump = pump
         self.woken = False
         self.slice_ends = 0.0
+        self.receipts: Receipts | None = None  # the source's, if it wants to hear which items have left
         self._abort = abort
         self._renewing = False
         self._context = contextvars.copy_context()
         self._running: set[asyncio.Future[None]] = set()
+
+    def offer_receipts(self, iterator: object) -> None:
+        if (receipts := getattr(iterator, "_receipts", None)) is not None:
+            self.receipts = receipts()
 
     def wake(self) -> None:
         """Have the pump run soon. Any number of calls share one run."""

@@ -5,20 +5,19 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch.utils.data import (
-    ConcatDataset,
     Dataset,
     DistributedSampler,
     RandomSampler,
     SequentialSampler,
-    Subset,
     WeightedRandomSampler,
 )
 
 from aiotensor.data.columns.base import Column
 from aiotensor.data.columns.given import is_path
+from aiotensor.data.samplers import counted_by, unwrap
+from aiotensor.data.sources import check_meaning, is_mapping_of_columns
 from aiotensor.data.sources.columns import ColumnSamples
-from aiotensor.torch.gathering import gather_settings
-from aiotensor.torch.plan import unwrap
+from aiotensor.private_runtimes import private_engine
 from aiotensor.trees import is_array
 
 
@@ -49,8 +48,8 @@ class ColumnDataset(Dataset[Any]):
 
     def _samples(self) -> ColumnSamples:
         if (samples := self._readers.get(os.getpid())) is None:
-            samples = self._readers[os.getpid()] = ColumnSamples(gather_settings(None, {}), self._columns)
-            samples.begin_epoch()
+            samples = self._readers[os.getpid()] = ColumnSamples(private_engine("cpu"), self._columns)
+            samples.begin_epoch(True)
         return samples
 
     def __len__(self) -> int:
@@ -66,14 +65,6 @@ class ColumnDataset(Dataset[Any]):
         return vars(self) | {"_readers": {}}
 
 
-def _is_mapping_of_columns(source: Any) -> bool:
-    # Any other mapping may be a dataset that loads each value when it is asked for.
-    if type(source) is dict:
-        return any(isinstance(value, Column) for value in source.values())
-    kinds = type(source).__mro__
-    return isinstance(source, Mapping) and any(kind.__module__.startswith("aiotensor.") for kind in kinds)
-
-
 def _names_arrays(source: Any) -> bool:
     def is_column(value: Any) -> bool:
         return is_array(value) or is_path(value) or isinstance(value, list)
@@ -83,40 +74,23 @@ def _names_arrays(source: Any) -> bool:
     return all(isinstance(name, str) and is_column(value) for name, value in source.items())
 
 
-def _check_not_miscounted(user: Any, used: Any, columns: Any = None) -> None:
-    if _is_mapping_of_columns(used) or (used is not None and used is columns):
-        raise TypeError(
-            f"DataLoader: the {type(user).__name__} was made from a {type(used).__name__}, whose len() "
-            "counts columns and not samples. Make it from aiotensor.torch.ColumnDataset(source)"
-        )
-
-
-def _check_parts(dataset: Any) -> None:
-    parts = [dataset.dataset] if type(dataset) is Subset else []
-    for part in dataset.datasets if type(dataset) is ConcatDataset else parts:
-        _check_not_miscounted(dataset, part)
-        _check_parts(part)
-
-
-def _sources_of(sampler: Any) -> list[Any]:
-    return [getattr(sampler, name, None) for name in ("dataset", "data_source")]
-
-
 def _gives_rows(sampler: Any, given: Any) -> bool:
     """Whether it is known to give numbers of rows. Any other sampler could ask a dict for its own keys."""
     if type(sampler) in (SequentialSampler, RandomSampler, WeightedRandomSampler, DistributedSampler):
         return True
     # Lightning makes its sampler from `loader.dataset`, and a new loader from the original argument.
-    return any(isinstance(used, ColumnDataset) and used.source is given for used in _sources_of(sampler))
+    return any(isinstance(used, ColumnDataset) and used.source is given for used in counted_by(sampler))
 
 
 def as_dataset(given: Any, sampler: Any) -> Any:
     """`given`, wrapped if it is columns."""
-    _check_parts(given)
+    if any(kind.__name__ in ("IterDataPipe", "MapDataPipe") for kind in type(given).__mro__):
+        raise TypeError(
+            "DataLoader: DataPipes are not supported, since only PyTorch's own loader shards and seeds them. "
+            "Use that, or write an IterableDataset that takes its share by get_worker_info()"
+        )
     samplers = unwrap(sampler)
-    is_columns = isinstance(given, Column) or _is_mapping_of_columns(given)
+    is_columns = isinstance(given, Column) or is_mapping_of_columns(given)
     is_columns |= _names_arrays(given) and (not samplers or _gives_rows(samplers[-1], given))
-    for inner in samplers:
-        for used in _sources_of(inner):
-            _check_not_miscounted(inner, used, given if is_columns and isinstance(given, Mapping) else None)
+    check_meaning(given, sampler, is_columns)
     return ColumnDataset(given) if is_columns else given

@@ -1,22 +1,32 @@
 """`convert=` for samples that Python code gives. It is part of collating, and runs where that does."""
 
-import copy
-from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+import zlib
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate
 
-from aiotensor._native.loader.prefetch_queue import PendingBatch, PrefetchQueue
-from aiotensor._native.loader.sample_order import SampleOrder
-from aiotensor.data.collate.collation import describe
-from aiotensor.data.collate.collator import Collator, FetchResult
-from aiotensor.data.collate.host_copies import HostCopier
-from aiotensor.data.convert import Conversions
-from aiotensor.torch.gathering import finish_batch, gather_settings
-from aiotensor.torch.keys import draw_seed
+from aiotensor import trees
+from aiotensor._native.bindings.engine import Engine
+from aiotensor._native.loader.order import SampleOrder
+from aiotensor._native.loader.queue import PendingBatch
+from aiotensor.batches.collate.collation import Collation
+from aiotensor.batches.conversions.base import Conversions
+from aiotensor.batches.listed import describe
+from aiotensor.batches.maker import BatchMaker, BatchSettings, Draft
+from aiotensor.data.samplers import process_share
+from aiotensor.interop.frameworks import as_framework
+from aiotensor.private_runtimes import private_engine
 
 Path = tuple[Hashable, ...]
+
+
+def batch_settings(engine: Engine | None, conversions: Conversions | None) -> BatchSettings:
+    """For making PyTorch's tensors, on the host if `engine` is None."""
+    conversions = conversions or Conversions("DataLoader", None)
+    return BatchSettings(engine or private_engine("cpu"), conversions, as_framework("DataLoader", "torch"))
 
 
 def _path_of(field: Hashable) -> Path:
@@ -32,21 +42,52 @@ def _get(tree: Any, field: Hashable) -> Any:
     return tree
 
 
-def _updated(tree: Any, path: Path, values: Mapping[Any, Any]) -> Any:
-    """A copy of `tree` in which the container at `path` has these values."""
-    if path:
-        values = {path[0]: _updated(tree[path[0]], path[1:], values)}
+def _with(tree: Any, path: Path, value: Any, companions: Mapping[Hashable, Any]) -> Any:
+    """A copy of `tree` with `value` at `path`, and `companions` beside it."""
+    if not path:
+        return value
+    item = _with(tree[path[0]], path[1:], value, companions)
     if isinstance(tree, Mapping):
-        twin = copy.copy(tree) if isinstance(tree, MutableMapping) else dict(tree)
-        twin.update(values)
-        return twin
-    items = [values.get(position, item) for position, item in enumerate(tree)]
-    return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
+        return trees.rebuilt(tree, {**tree, path[0]: item, **({} if path[1:] else companions)})
+    return trees.rebuilt(tree, [item if place == path[0] else other for place, other in enumerate(tree)])
 
 
-def _with(tree: Any, field: Hashable, value: Any) -> Any:
-    path = _path_of(field)
-    return _updated(tree, path[:-1], {path[-1]: value}) if path else value
+@dataclass
+class _Fields:
+    """The values of the converted fields, as the batch maker's request. No sample is ever left out of it."""
+
+    collation: Collation
+    values: dict[Hashable, Any]
+    batch: Any  # the rest, collated
+    are_samples: bool  # or else each value is a part of what the user's `collate_fn` made
+
+    def __len__(self) -> int:
+        return 1
+
+    def draft(self) -> Draft:
+        collation, builders = self.collation, []
+        for field, values in self.values.items():
+            path = _path_of(field)
+            parent = _get(self.batch, path[:-1]) if path else None
+            walk = collation.stack if self.are_samples else collation.adopt
+            build = walk(values, path, parent if isinstance(parent, Mapping) else None)
+            builders.append((path, build, collation.take_companions()))
+
+        def build_batch(tensors: list[Any]) -> Any:
+            batch = self.batch
+            for path, build, companions in builders:
+                batch = _with(
+                    batch, path, build(tensors), {name: b(tensors) for name, b in companions.items()}
+                )
+            return batch
+
+        return collation.draft(build_batch)
+
+    def without(self, places: Container[int]) -> "_Fields":
+        raise NotImplementedError
+
+    def name(self, place: int) -> None:
+        return None
 
 
 class ConvertingCollate:
@@ -58,53 +99,31 @@ class ConvertingCollate:
             collate = collate.collate
         self.collate: Callable[[Any], Any] = collate
         self.conversions = conversions
+        self._last_seed, self._calls = 0, 0
 
     def __call__(self, samples: Any) -> Any:
-        # Another loader says nothing of positions, so random choices come from PyTorch's generator.
+        # Another loader says nothing of positions. Random choices follow from the state of PyTorch's
+        # generator, which is only read: a draw would change the model's dropout, unless a resume repeated it.
+        seed = zlib.crc32(torch.get_rng_state().numpy().data) | process_share().rank << 32
+        self._last_seed, self._calls = seed, self._calls + 1 if seed == self._last_seed else 0
         count = len(samples) if isinstance(samples, list) else 1
-        return self.collate_at(samples, SampleOrder(0, seed=draw_seed(None)), range(count))
+        return self.collate_at(samples, SampleOrder(0, seed=seed, epoch=self._calls), range(count))
 
     def collate_at(self, samples: Any, order: SampleOrder, steps: Sequence[int]) -> Any:
         """Collate the samples that stand at `steps` of `order`."""
-        stacks = self.collate is default_collate
-        if stacks:
-            columns = {field: [_get(sample, field) for sample in samples] for field in self.conversions}
-            for field in self.conversions:  # text is what `default_collate` leaves alone
-                samples = [_with(sample, field, "") for sample in samples]
+        fields = self.conversions.chains
+        if are_samples := self.collate is default_collate:
+            values = {field: [_get(sample, field) for sample in samples] for field in fields}
+            for path in map(_path_of, fields):  # text is what `default_collate` leaves alone
+                samples = [_with(sample, path, "", {}) for sample in samples]
             if len(samples) != len(steps):  # a `__getitems__` may give any number
                 steps = range(steps[0], steps[0] + len(samples))
         batch = self.collate(samples)
-        for field in self.conversions:
-            values = columns[field] if stacks else [_get(batch, field)]
-            converted = self._convert(field, values, stacks, order, steps)
-            batch = _with(batch, field, converted.pop(field))
-            if converted:
-                batch = _with_companions(batch, field, converted)
-        return batch
-
-    def _convert(
-        self, field: Hashable, values: list[Any], stacks: bool, order: SampleOrder, steps: Sequence[int]
-    ) -> dict[Hashable, Any]:
-        """The field's tensor, and those that the conversion adds, by name."""
-        settings = gather_settings(None, {field: self.conversions[field]})
-        if not stacks:
-            settings = replace(settings, collate=lambda batches: batches[0])
-        queue = PrefetchQueue(settings.engine, 0, 0, settings.on_device)
-        fetched = FetchResult(list(steps), steps, values if field is None else [{field: v} for v in values])
+        if not are_samples:
+            values = {field: _get(batch, field) for field in fields}
+        maker = BatchMaker(batch_settings(None, self.conversions))
+        request = _Fields(Collation(maker.settings, order, steps, steps), values, batch, are_samples)
         try:
-            pending = Collator(settings, queue, order, HostCopier(False)).offer(PendingBatch(0), fetched)
-            converted = finish_batch(queue, pending)
-            return {None: converted} if field is None else dict(converted)
+            return maker.finish(maker.prepare(PendingBatch(0), request))
         finally:
-            queue.close()
-
-
-def _with_companions(batch: Any, field: Hashable, companions: Mapping[Hashable, Any]) -> Any:
-    parent = _path_of(field)[:-1]
-    siblings = _get(batch, parent)
-    if not isinstance(siblings, Mapping) or any(name in siblings for name in companions):
-        raise ValueError(
-            f"DataLoader: converting {field!r} adds the fields {list(companions)}, which needs samples that "
-            f"are dicts without those, but the batch has {describe(siblings)}"
-        )
-    return _updated(batch, parent, companions)
+            maker.queue.close()

@@ -1,32 +1,35 @@
 """One pass over a loader: its draws from the generators, the choice of a feed, and a resume."""
 
-import logging
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from aiotensor.data.position import Place
-from aiotensor.torch import datapipes
+from aiotensor.data.generators import Snapshot
+from aiotensor.data.position import Loop
+from aiotensor.data.resuming import cannot_resume, restore_own_state
+from aiotensor.pipeline.receipts import Receipts
+from aiotensor.torch.announced import AnnouncedEpoch
 from aiotensor.torch.feeds.base import Feed, Outcome
 from aiotensor.torch.feeds.in_process import InProcessFeed
 from aiotensor.torch.feeds.native import NativeFeed
 from aiotensor.torch.feeds.processes import ProcessFeed
-from aiotensor.torch.fetch import Fetcher, Recipe
-from aiotensor.torch.generators import AnnouncedEpoch, Generators, encode
-from aiotensor.torch.keys import Tasks, draw_seed, iterate_sampler
-from aiotensor.torch.native import native_layout
+from aiotensor.torch.fetch import BatchFetcher, Recipe
+from aiotensor.torch.native import native_rows
+from aiotensor.torch.options import Options
+from aiotensor.torch.order import Tasks, draw_seed, iterate_sampler, stateful_sampler
 from aiotensor.torch.placement import Placement
-from aiotensor.torch.plan import Plan, process_share
-from aiotensor.torch.resume import Bookmark, Progress, Restored, Seed, checksum
+from aiotensor.torch.resume import (
+    HOW_TO_START_AGAIN,
+    Bookmark,
+    Progress,
+    Restored,
+    Seed,
+    WorkerPlace,
+    checksum,
+)
 from aiotensor.torch.workers.pool import Pool
 from aiotensor.torch.workers.worker import BeginPass
-
-_logger = logging.getLogger("aiotensor")
-
-
-def _global_states() -> dict[str, str]:
-    return encode(Generators({}).snapshot())
 
 
 @dataclass
@@ -41,128 +44,134 @@ class Workers:
             self.pool.close()
 
 
-class Epoch:
+class LoaderPass:
     """It holds no reference to the user's iterator, so that dropping the iterator can stop the pass."""
 
-    def __init__(self, plan: Plan, bookmark: Bookmark, workers: Workers) -> None:
+    def __init__(self, options: Options, bookmark: Bookmark, workers: Workers) -> None:
         # These are AssertionErrors in PyTorch too.
-        if plan.timeout and not plan.num_workers:
+        if options.timeout and not options.num_workers:
             raise AssertionError("DataLoader: timeout is for workers, and needs num_workers > 0")
-        if plan.num_workers and not plan.lookahead:
+        if options.num_workers and not options.lookahead:
             raise AssertionError("DataLoader: prefetch_factor must be greater than 0")
-        self.plan = plan
+        self.options = options
         self._bookmark = bookmark
         self._position = bookmark.position
         self._workers = workers
-        self._placement = Placement(plan)
-        self._generators = Generators.of(plan)
-        self._announced = AnnouncedEpoch(plan)
+        self._placement = Placement(options)
+        self._generators = options.generators()
+        self._announced = AnnouncedEpoch(options)
         self._feed: Feed | None = None
-        self._place: Place | None = None
-        self._held: deque[Outcome] = deque()  # those that came while a stream was read through
+        self.loop: Loop | None = None
+        self._receipts: Receipts | None = None
+        self._before_resume: Snapshot = {}  # the loader's own generators, for a look to put back
         self._is_over = False
         # A resume waits for the first batch to be asked for: Lightning announces the epoch after `iter()`.
         if bookmark.restored is None:
             self._begin()
 
+    def defer(self, receipts: Receipts) -> None:
+        """From now on a pipeline reads this pass, and a batch counts only once it has left that."""
+        self._receipts = receipts
+        if self.loop is not None:
+            self.loop.defer(receipts)
+
     # Beginning
 
     def _begin(self) -> None:
-        restored, self._bookmark.restored = self._bookmark.restored, None
-        seed = self._workers.seed if restored is None else restored.seed
+        restored, options, workers = self._bookmark.restored, self.options, self._workers
         saved = None if restored is None else restored.progress
         try:
+            if restored is not None:
+                self._before_resume = self._generators.own_snapshot()
+                workers.close()  # persistent ones may have been through this place already
             if restored and saved and saved.epoch in (None, self._announced.get()):
                 self._resume(restored, saved)
             else:
-                inherited = seed.following() if seed and self.plan.persistent else None
-                self._open_feed(self._open_tasks(inherited, self.plan.num_workers > 0))
+                seed = workers.seed if restored is None else restored.seed
+                tasks = self._open_tasks(
+                    seed.following() if seed and options.persistent else None, options.num_workers > 0
+                )
+                at_rest = restored.at_rest if restored else []
+                self._open_feed(
+                    tasks, at_rest if len(at_rest) == self._copies else [WorkerPlace()] * self._copies
+                )
         except BaseException:
-            self._bookmark.restored = restored
             self.close()
             raise
         self._progress.epoch = self._announced.get()
-        self._place = self._position.begin(None, self._progress)
+        self._position.settle()
+        self.loop = self._position.begin(None)
+        self.loop.place.mark = self._progress
+        if self._receipts is not None:
+            self.loop.defer(self._receipts)
+
+    @property
+    def _copies(self) -> int:
+        """Of the dataset."""
+        return max(self.options.num_workers, 1)
 
     def _open_tasks(self, inherited: Seed | None, has_workers: bool) -> Tasks:
         """Make PyTorch's calls to the sampler and the generators, in PyTorch's order."""
-        plan = self.plan
+        options = self.options
         self._progress = Progress(inherited, has_workers, self._generators.snapshot())
-        self._progress.by_worker = [0] * max(plan.num_workers, 1) if plan.is_stream else []
-        self._layout = None if self._workers.pool else native_layout(plan)
+        self._progress.by_worker = [0] * self._copies if options.is_stream else []
+        self._row_map = None if self._workers.pool else native_rows(options)
 
         def iterate() -> Iterator[Any]:
-            return iterate_sampler(plan, self._layout.length if self._layout else 0)
+            return iterate_sampler(options, self._row_map.length if self._row_map else 0)
 
-        if inherited is None:
-            shared_seed, keys = datapipes.draw_shared_seed(plan), iterate()
-            self._first = BeginPass(Seed(draw_seed(plan.generator), 0), shared_seed)
-            if has_workers:  # PyTorch starts the sampler anew once its workers are up
-                keys = iterate()
-                datapipes.draw_shared_seed(plan)
-        else:
+        keys = iterate()
+        self._seed = self._workers.seed = self._bookmark.seed = inherited or Seed(
+            draw_seed(options.generator), 0
+        )
+        if has_workers and inherited is None:  # PyTorch starts the sampler anew once its workers are up
             keys = iterate()
-            self._first = BeginPass(inherited, datapipes.draw_shared_seed(plan))
-        self._workers.seed = self._bookmark.seed = self._first.seed
-        return Tasks(keys, plan.is_batched, self._progress, self._generators)
+        return Tasks(keys, options, self._progress, self._generators)
 
-    def _open_feed(self, tasks: Tasks) -> Feed:
-        plan, workers, seed = self.plan, self._workers, self._first.seed
-        if self._layout is not None:
-            self._feed = NativeFeed(plan, self._layout, tasks, seed, self._placement)
-        elif not plan.num_workers:
-            datapipes.shard(plan.dataset, process_share())
-            self._feed = InProcessFeed(tasks, Fetcher(Recipe.of(plan), seed), self._placement)
+    def _open_feed(self, tasks: Tasks, places: list[WorkerPlace], turn: int = 0) -> None:
+        options, workers, seed, progress = self.options, self._workers, self._seed, self._progress
+        progress.marks = {worker: place.mark for worker, place in enumerate(places) if place.mark}
+        if self._row_map is not None:
+            self._feed = NativeFeed(options, self._row_map, tasks, seed, self._placement)
+        elif not options.num_workers:
+            self._feed = InProcessFeed(
+                tasks, BatchFetcher(Recipe.of(options), seed, places[0]), self._placement
+            )
         else:
-            if workers.pool is not None and workers.pool.can_serve(plan):
-                workers.pool.begin_pass(self._first)
+            if workers.pool is not None and workers.pool.can_serve(options):
+                workers.pool.begin_pass(BeginPass(seed, places))
             else:
                 workers.close()
-                workers.pool = Pool(plan, self._first)
+                workers.pool = Pool(options, BeginPass(seed, places))
             # The order of a stream may depend on its workers' generators, which only at first the seed gives.
-            reports_to = self._progress if plan.is_stream and seed.passes else None
-            self._feed = ProcessFeed(plan, workers.pool, tasks, self._placement, reports_to)
-        return self._feed
+            reports_to = progress if options.is_stream and seed.passes else None
+            self._feed = ProcessFeed(options, workers.pool, tasks, self._placement, reports_to, turn)
 
     def _resume(self, restored: Restored, saved: Progress) -> None:
-        """Begin the saved pass again, with the generators as they were then, and run it to its place."""
-        generators = self._generators
+        """Begin the saved pass again, with the generators as they were then, and take it to its place."""
+        generators, places = self._generators, saved.places(self._copies)
+        turn, sampler_mark = saved.next_worker(self._copies), saved.sampler_marks.get(saved.batch)
         with generators.preserved():
             generators.restore(saved.at_start)
-            tasks = self._open_tasks(saved.inherited, saved.has_workers)
-            self._first = self._first._replace(generators=saved.in_workers)
-            feed = self._open_feed(tasks) if self.plan.is_stream else None
-            generators.restore(saved.at_first_draw)
-            if feed is not None:
-                self._read_through(feed, saved.by_worker)
-                return
-            tasks.replay(saved)
-        if restored.checksum not in (None, checksum(self._progress.last_keys)):
-            _logger.warning(
-                "DataLoader: the sampler gave other indices than before the state was saved, so the rest of "
-                "this epoch may repeat some samples and miss others. Let its order depend only on its "
-                "`epoch` and on a generator that is one of its attributes"
-            )
-        self._open_feed(tasks)
-
-    def _read_through(self, feed: Feed, delivered: list[int]) -> None:
-        counts, after_first = self._progress.by_worker, None
-        while counts != delivered and (outcome := feed.next()) is not None:
-            if counts[outcome.worker] == delivered[outcome.worker]:
-                self._held.append(outcome)
-            elif outcome.error is not None:
-                raise outcome.error
-            else:
-                counts[outcome.worker] += 1
-                after_first = after_first or _global_states()
-        # The training loop drew from them too between those batches, and what it drew is not known.
-        if not self.plan.num_workers and after_first not in (None, _global_states()):
-            _logger.warning(
-                "DataLoader: the iterable dataset draws from a global generator as it goes, and those draws "
-                "cannot be repeated. If they decide its order, the rest of this epoch may repeat some "
-                "samples and miss others. Draw from at.sample_rng(), or from a generator that is one of the "
-                "dataset's attributes"
-            )
+            if sampler_mark is not None:
+                restore_own_state(stateful_sampler(self.options), sampler_mark)
+            tasks = self._open_tasks(saved.inherited, saved.has_workers and sampler_mark is None)
+            progress = self._progress
+            if self.options.is_stream:
+                self._open_feed(tasks, places, turn)
+                progress.by_worker, progress.batch = list(saved.by_worker), sum(saved.by_worker)
+            generators.restore(saved.at_first_draw or {})
+            if isinstance(self._feed, InProcessFeed):
+                progress.at_first_draw = saved.at_first_draw
+                self._feed.fetcher.catch_up()
+            elif sampler_mark is not None:
+                tasks.skip_to(saved)
+            elif self._feed is None:
+                tasks.replay(saved)
+                if restored.checksum not in (None, checksum(progress.last_keys)):
+                    raise cannot_resume("sampler", HOW_TO_START_AGAIN)
+        if self._feed is None:
+            self._open_feed(tasks, places, turn)
 
     # Running
 
@@ -174,28 +183,39 @@ class Epoch:
             if self._feed is None:
                 self._begin()
             assert self._feed is not None
-            outcome = self._held.popleft() if self._held else self._feed.next()
+            outcome = self._feed.next()
         except Exception as error:
             return Outcome(None, error=error)
         if outcome is None:
             self._release()
         return outcome
 
+    def _count(self, loop: Loop, number: int, worker: int, mark: Any) -> None:
+        progress = self._progress
+        if progress.by_worker:
+            progress.by_worker[worker] += 1
+            progress.batch += 1
+        else:
+            progress.count(number)
+        if mark:
+            progress.marks[worker] = mark
+        progress.epoch = self._announced.get()
+        loop.count(progress.batch, progress)
+
     def deliver(self, outcome: Outcome | None) -> Any:
         """Count an outcome as the consumer's, and return its batch or raise."""
         if outcome is None:
-            if self._place is not None:
-                self._position.finish(self._place)
+            if self.loop is not None and self._feed is not None:
+                outlast = self.options.persistent or not self.options.num_workers
+                self._bookmark.at_rest = self._feed.at_rest() if outlast else []
+                self.loop.finish()
             raise StopIteration
-        if outcome.number is not None and self._place is not None:
-            progress = self._progress
-            if progress.by_worker:
-                progress.by_worker[outcome.worker] += 1
-                progress.batch = sum(progress.by_worker)
-            else:
-                progress.count(outcome.number)
-            progress.epoch = self._announced.get()
-            self._position.advance(self._place, progress.batch)
+        if outcome.number is not None and self.loop is not None:
+            count = partial(self._count, self.loop, outcome.number, outcome.worker, outcome.mark)
+            if self._receipts is None:
+                count()
+            elif outcome.error is None:
+                self._receipts.add(count)
         if outcome.error is None:
             return outcome.batch
         try:
@@ -213,15 +233,17 @@ class Epoch:
 
     def _release(self) -> None:
         self._is_over = True
-        self._held.clear()
         if self._feed is not None:
             self._feed.close()
-        if not self.plan.persistent:
+        if not self.options.persistent:
             self._workers.close()
 
     def leave(self) -> None:
-        if self._place is not None:
-            self._position.leave(self._place)
+        if self.loop is not None:
+            self.loop.leave()
+            if self._position.upcoming is self.loop.start:  # it was a look at a restored place
+                before, self._before_resume = self._before_resume, {}
+                self._generators.restore(before)
 
     def close(self) -> None:
         self.leave()

@@ -1,30 +1,33 @@
 """Calls a dataset and `collate_fn` for one batch, as PyTorch does, in a worker process or the main one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, Subset
 
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
+from aiotensor.batches.collate.detaching import Detaching
 from aiotensor.data.randomness import SampleScope
+from aiotensor.data.resuming import Mark, Resumable, own_state, restore_own_state
 from aiotensor.torch.convert import ConvertingCollate
-from aiotensor.torch.keys import Rows, Task, size_of
-from aiotensor.torch.plan import Plan
-from aiotensor.torch.resume import Seed
+from aiotensor.torch.options import Options
+from aiotensor.torch.order import RowKeys, Task, size_of
+from aiotensor.torch.resume import HOW_TO_START_AGAIN, Seed, WorkerPlace
 
 
 class Recipe(NamedTuple):
-    """The part of a plan that makes batches, which is what a worker gets."""
+    """The part of a loader's options that makes batches, which is what a worker gets."""
 
     dataset: Any
     collate: Callable[[Any], Any]
-    is_batched: bool
+    batch_size: int | None  # None if samples are not batched. It counts only for a stream
     drop_last: bool
     share: tuple[int, int]
 
     @classmethod
-    def of(cls, plan: Plan) -> "Recipe":
-        return cls(plan.dataset, plan.collate, plan.is_batched, plan.drop_last, plan.share)
+    def of(cls, options: Options) -> "Recipe":
+        size = (options.batch_sampler.batch_size if options.is_stream else 1) if options.is_batched else None
+        return cls(options.dataset, options.collate, size, options.drop_last, options.share)
 
 
 class StreamEnded(Exception):
@@ -36,60 +39,92 @@ def positions_of(seed: Seed, share: tuple[int, int]) -> SampleOrder:
     return SampleOrder(0, *share, seed=seed.base, epoch=seed.passes)
 
 
-class Fetcher:
-    """Serves one pass. `worker` is which copy of a stream this is, and of how many."""
+class BatchFetcher:
+    """Serves one pass of one copy of the dataset, from `place` on. `worker` says which, of how many."""
 
-    def __init__(self, recipe: Recipe, seed: Seed, worker: tuple[int, int] = (0, 1)) -> None:
+    def __init__(
+        self, recipe: Recipe, seed: Seed, place: WorkerPlace, worker: tuple[int, int] = (0, 1)
+    ) -> None:
         self._recipe = recipe
         self._is_stream = isinstance(recipe.dataset, IterableDataset)
         self._order = positions_of(seed, worker if self._is_stream else recipe.share)
-        self._step = 0  # in a stream
-        if self._is_stream:
-            with SampleScope(self._order):
-                self._stream = iter(recipe.dataset)
+        self._detach = Detaching(False).detacher().detach_last
+        self.mark: Mark = {}  # after the last batch, or the end of a stream
+        if not self._is_stream:
+            restore_own_state(recipe.dataset, place.mark)
+            return
+        self._stream = Resumable("dataset", recipe.dataset, None, HOW_TO_START_AGAIN)
+        self._has_ended = False
+        with SampleScope(self._order):
+            self._chunks = self._stream.read(self._take, place.mark, place.batches)
+        self._to_skip = 0 if self._stream.is_restored_by(place.mark) else place.batches
+
+    def catch_up(self) -> None:
+        """Read a stream through to its place. `collate_fn` runs too, as it may share a generator."""
+        while self._is_stream and self._to_skip:
+            self._to_skip -= 1
+            try:
+                self._next_of_stream()
+            except StreamEnded:
+                return
 
     def fetch(self, task: Task) -> Any:
+        if self._is_stream:
+            self.catch_up()
+            return self._next_of_stream()
         recipe = self._recipe
-        keys = task.keys.tolist() if type(task.keys) is Rows else task.keys
-        first = self._step if self._is_stream else task.step
-        steps = range(first, first + size_of(keys, recipe.is_batched))
+        keys = task.keys.tolist() if type(task.keys) is RowKeys else task.keys
+        steps = range(task.step, task.step + size_of(keys, recipe.batch_size is not None))
         with SampleScope(self._order) as scope:
-            if self._is_stream:
-                samples = self._read_stream(scope, steps)
-            elif recipe.is_batched:
-                samples = _read_keys(recipe.dataset, keys, scope, steps)
-            else:
-                scope.step = first
-                samples = recipe.dataset[keys]
-        try:
-            if isinstance(recipe.collate, ConvertingCollate):
-                return recipe.collate.collate_at(samples, self._order, steps)
-            return recipe.collate(samples)
-        except StopIteration:
-            if not self._is_stream:
-                raise
-            self._stream = iter(())  # as in PyTorch, it ends this worker's copy and not the others
-            raise StreamEnded from None
+            scope.step = task.step
+            samples = (
+                recipe.dataset[keys] if recipe.batch_size is None else self._read_keys(keys, scope, steps)
+            )
+        self.mark = own_state(recipe.dataset)
+        return self._collate(samples, steps)
 
-    def _read_stream(self, scope: SampleScope, steps: range) -> Any:
-        samples = []
-        try:
-            for scope.step in steps:
-                self._step += 1
-                samples.append(next(self._stream))
-        except StopIteration:
-            self._stream = iter(())  # an iterator may start again if it is asked again
-            if not samples or self._recipe.drop_last:
-                raise StreamEnded from None
-        return samples if self._recipe.is_batched else samples[0]
+    def _collate(self, samples: Any, steps: range) -> Any:
+        if isinstance(collate := self._recipe.collate, ConvertingCollate):
+            return collate.collate_at(samples, self._order, steps)
+        return collate(samples)
 
+    def _read_keys(self, keys: Any, scope: SampleScope, steps: Sequence[int]) -> Any:
+        dataset = self._recipe.dataset
+        # Subset's own `__getitems__` does just this, but would hide which sample it is at.
+        while getattr(getattr(dataset, "__getitems__", None), "__func__", None) is Subset.__getitems__:
+            indices = dataset.indices
+            dataset, keys = dataset.dataset, [indices[key] for key in keys]
+        if read_all := getattr(dataset, "__getitems__", None):
+            scope.step = steps
+            return read_all(keys)
+        samples: list[Any] = []
+        for scope.step, key in zip(steps, keys, strict=True):
+            if samples:  # the last is collated before the dataset can change it
+                self._detach(samples)
+            samples.append(dataset[key])
+        return samples
 
-def _read_keys(dataset: Any, keys: Any, scope: SampleScope, steps: Sequence[int]) -> Any:
-    # Subset's own `__getitems__` does just this, but would hide which sample it is at.
-    while getattr(getattr(dataset, "__getitems__", None), "__func__", None) is Subset.__getitems__:
-        indices = dataset.indices
-        dataset, keys = dataset.dataset, [indices[key] for key in keys]
-    if read_all := getattr(dataset, "__getitems__", None):
-        scope.step = steps
-        return read_all(keys)
-    return [dataset[key] for scope.step, key in zip(steps, keys, strict=True)]
+    def _take(self, stream: Iterator[Any], number: int) -> list[Any]:
+        size, samples = self._recipe.batch_size or 1, list[Any]()
+        with SampleScope(self._order) as scope:
+            try:
+                for scope.step in () if self._has_ended else range(number * size, (number + 1) * size):
+                    if samples:
+                        self._detach(samples)
+                    samples.append(next(stream))
+            except StopIteration:
+                self._has_ended = bool(samples)  # an iterator may start again if it is asked again
+                return [] if self._recipe.drop_last else samples
+        return samples
+
+    def _next_of_stream(self) -> Any:
+        size = self._recipe.batch_size
+        if (chunk := next(self._chunks, None)) is not None:
+            number, samples, mark = chunk
+            self.mark, first = mark or {}, number * (size or 1)
+            try:
+                return self._collate(samples if size else samples[0], range(first, first + (size or 1)))
+            except StopIteration:  # as in PyTorch, it ends this worker's copy and not the others
+                self._chunks.close()
+        self.mark = self._stream.mark()
+        raise StreamEnded

@@ -11,23 +11,22 @@ from functools import partial
 from typing import Any, Self
 
 from torch.autograd import profiler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from aiotensor.torch.call_thread import CallThread
-from aiotensor.torch.epoch import Epoch, Workers
+from aiotensor.cancellation import finish_if_cancelled
+from aiotensor.interop import torch_internals
+from aiotensor.pipeline.receipts import Receipts
+from aiotensor.threads import ThreadPool
+from aiotensor.torch.epoch import LoaderPass, Workers
 from aiotensor.torch.feeds.base import Outcome
+from aiotensor.torch.options import Options
 from aiotensor.torch.placement import on_current_stream
-from aiotensor.torch.plan import Plan
 from aiotensor.torch.resume import Bookmark
 
 
-class Batches(_BaseDataLoaderIter):
-    """One epoch, or with `persistent_workers` each in turn. Dropping it ends its workers.
+class BatchIterator(torch_internals.LoaderIterator):
+    """One epoch, or with `persistent_workers` each in turn. Dropping it ends its workers."""
 
-    It is one of PyTorch's iterators for those who ask `isinstance`, and uses nothing of them.
-    """
-
-    _epoch: Epoch | None = None
+    _epoch: LoaderPass | None = None
     _is_stopped = False
     _closing: Future[None] | None = None  # the last that was left to a thread, which includes any earlier
 
@@ -35,16 +34,16 @@ class Batches(_BaseDataLoaderIter):
         self._bookmark = bookmark
         self._crew = Workers()
         self._owner = os.getpid()
-        self._thread: CallThread | None = None  # on which `async for` waits
+        self._thread: ThreadPool | None = None  # on which `async for` waits
         self._fetching: Future[Outcome | None] | None = None  # it outlasts a wait that is cancelled
         self._is_awaited = False
         if loader.pin_memory and loader.pin_memory_device:
             warnings.warn("pin_memory_device is deprecated, and the current device is used", stacklevel=2)
         loader.check_worker_number_rationality()
-        self._reset(loader)
+        self.begin(loader)
 
-    def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        """Begin the next epoch. PyTorch's `DataLoader.__iter__` calls this for persistent workers."""
+    def begin(self, loader: Any) -> None:
+        """Begin the next epoch."""
         if self._owner != os.getpid():  # what there is belongs to the process that this one was forked from
             self._owner, self._crew = os.getpid(), Workers(self._crew.seed)
             self._epoch = self._thread = self._fetching = self._closing = None
@@ -53,14 +52,24 @@ class Batches(_BaseDataLoaderIter):
             self._stop()  # a wait was given up, and waiting for that batch here would block the loop
         elif self._epoch is not None and not self._is_stopped:
             self._epoch.close()
-        self._num_yielded = 0
-        self._promised: int | None = loader._IterableDataset_len_called
-        self._epoch = Epoch(Plan.of(loader), self._bookmark, self._crew)
+        self._given = 0
+        self._promised: int | None = torch_internals.reported_length(loader)
+        self._epoch = LoaderPass(Options.of(loader), self._bookmark, self._crew)
         self._is_stopped = False
+
+    def _receipts(self) -> Receipts:
+        assert self._epoch is not None
+        self._epoch.defer(receipts := Receipts())
+        return receipts
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where this loop is, whatever others are reading the loader. Give it to `load_state_dict` there."""
+        assert self._epoch is not None
+        return self._bookmark.save(self._epoch.options, self._epoch.loop)
 
     def __len__(self) -> int:
         assert self._epoch is not None
-        return len(self._epoch.plan.index_sampler)
+        return len(self._epoch.options.index_sampler)
 
     def __next__(self) -> Any:
         assert self._epoch is not None
@@ -68,14 +77,14 @@ class Batches(_BaseDataLoaderIter):
             fetching, self._fetching = self._fetching, None
             if not fetching.cancel():
                 return self._count(self._epoch.deliver(fetching.result()))
-        if profiler._is_profiler_enabled:
+        if torch_internals.is_profiling():
             with profiler.record_function("enumerate(DataLoader)#aiotensor.__next__"):
                 return self._count(self._epoch.deliver(self._epoch.fetch()))
         return self._count(self._epoch.deliver(self._epoch.fetch()))
 
     def _count(self, batch: Any) -> Any:
-        self._num_yielded += 1
-        if self._promised is not None and self._num_yielded > self._promised:
+        self._given += 1
+        if self._promised is not None and self._given > self._promised:
             warnings.warn(
                 f"Length of IterableDataset was reported to be {self._promised}, but it has given more. With "
                 "workers, each has a copy of it, which must pick its share by get_worker_info()",
@@ -93,7 +102,7 @@ class Batches(_BaseDataLoaderIter):
             raise RuntimeError("DataLoader: another task is already waiting for this epoch's next batch")
         if self._is_stopped:
             raise StopAsyncIteration
-        self._thread = self._thread or CallThread()
+        self._thread = self._thread or ThreadPool(1, "loader", None)
         if self._fetching is None or self._fetching.cancelled():
             fetch = on_current_stream(self._epoch.fetch)
             self._fetching = self._thread.submit(partial(contextvars.copy_context().run, fetch))
@@ -133,7 +142,7 @@ class Batches(_BaseDataLoaderIter):
             epoch.leave()
             epoch.interrupt()
             self._closing = thread.submit(close)
-            thread.finish()
+            thread.shutdown(wait=False)
         return self._closing
 
     def close(self) -> None:
@@ -141,14 +150,12 @@ class Batches(_BaseDataLoaderIter):
         if (closing := self._stop()) is not None:
             closing.result()
 
-    _shutdown_workers = close  # PyTorch's name, which training scripts call
-
     async def aclose(self) -> None:
         """`close`, without blocking the loop. Cancelling ends only the wait."""
         if not self._is_stopped:
-            self._thread = self._thread or CallThread()
+            self._thread = self._thread or ThreadPool(1, "loader", None)
         if (closing := self._stop()) is not None:
-            await asyncio.shield(asyncio.wrap_future(closing))
+            await finish_if_cancelled(asyncio.shield(asyncio.wrap_future(closing)))
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_exiting():  # by then this module's globals may have gone

@@ -5,19 +5,19 @@ from typing import Any, TypeVar
 
 import torch.utils.data
 
-from aiotensor.data.columns.base import FieldConversion
-from aiotensor.data.convert import as_conversions
+from aiotensor.batches.conversions.base import Conversions, ConvertArgument
+from aiotensor.interop.torch_internals import LoaderHooks
 from aiotensor.runtime import Runtime
 from aiotensor.torch.columns import as_dataset
 from aiotensor.torch.convert import ConvertingCollate
-from aiotensor.torch.iterator import Batches
-from aiotensor.torch.plan import Plan
+from aiotensor.torch.iterator import BatchIterator
+from aiotensor.torch.options import Options
 from aiotensor.torch.resume import Bookmark
 
 Sample = TypeVar("Sample", covariant=True)
 
 
-class DataLoader(torch.utils.data.DataLoader[Sample]):
+class DataLoader(LoaderHooks, torch.utils.data.DataLoader[Sample]):
     """`torch.utils.data.DataLoader`, with its arguments, attributes and batches.
 
     With the same seeds and `num_workers` it gives PyTorch's values in PyTorch's order, and draws the same
@@ -31,8 +31,8 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         dataset: Any of PyTorch's datasets; or an `ImageFolder`, `TarShards`, `Table`, `Tokens` or dict of
             columns, which becomes a `ColumnDataset`.
         runtime: Batches are put on this runtime's device. With None they are on the host.
-        convert: A `Convert`, `Image` or `Pad` for each field that needs one, by its key or its position in
-            a sample. With a `collate_fn` of your own, it applies to the fields of what that returns.
+        convert: A `Convert`, `Image` or `Pad` for each field that needs one, or a list of them, by its key
+            or its position in a sample. With a `collate_fn` of your own, it applies to what that returns.
 
     Every other argument is PyTorch's.
 
@@ -67,7 +67,7 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         pin_memory_device: str = "",
         in_order: bool = True,
         runtime: Runtime | None = None,
-        convert: Mapping[Any, FieldConversion] | FieldConversion | None = None,
+        convert: ConvertArgument = None,
     ) -> None:
         self.runtime = runtime
         self.convert = convert
@@ -89,8 +89,8 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
             pin_memory_device=pin_memory_device,
-            in_order=in_order,
         )
+        self.in_order = in_order  # which PyTorch's own takes only from 2.6 on
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "runtime" and not isinstance(value, Runtime | None):
@@ -98,20 +98,23 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
         if name == "convert":
             if "collate_fn" in vars(self):
                 raise ValueError("DataLoader: convert cannot be changed; make another loader")
-            as_conversions(value)
+            Conversions("DataLoader", value)
         # Accelerate builds a loader of its own from PyTorch's attributes. Inside `collate_fn`, the
         # conversions go along.
-        if name == "collate_fn" and (conversions := as_conversions(vars(self).get("convert"))):
+        if (
+            name == "collate_fn"
+            and (conversions := Conversions("DataLoader", vars(self).get("convert"))).chains
+        ):
             value = ConvertingCollate(value, conversions)
         super().__setattr__(name, value)
 
-    def _get_iterator(self) -> Batches:
-        return Batches(self, self._bookmark)
+    def _new_iterator(self) -> BatchIterator:
+        return BatchIterator(self, self._bookmark)
 
-    def __aiter__(self) -> Batches:
+    def __aiter__(self) -> BatchIterator:
         """One epoch for `async for`. Waiting does not block the loop, and cancelling loses no batch."""
         batches = iter(self)
-        if not isinstance(batches, Batches):
+        if not isinstance(batches, BatchIterator):
             raise TypeError(
                 f"DataLoader: {type(self).__name__} has an __iter__ of its own, so for `async for` it needs "
                 "its own __aiter__ too"
@@ -121,14 +124,18 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
     def state_dict(self) -> dict[str, Any]:
         """Where the loader is, as JSON. It counts the batches delivered, not those made ahead.
 
-        If one loop runs inside another, this is the place of the outer one.
+        That is the place of the loop under way, or else where the last loop stopped.
+
+        Raises:
+            RuntimeError: Two loops are under way. Ask the iterator instead, which has this method too.
         """
-        return self._bookmark.save(Plan.of(self))
+        return self._bookmark.save(Options.of(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop give the rest of the epoch in which `state` was taken.
 
-        The skipped samples of a map-style dataset are not read; an iterable one is read through. The
+        The skipped samples of a map-style dataset are not read; an iterable one is restored by its own
+        `load_state_dict`, or else read through. If the order then differs, that loop raises RuntimeError. The
         loader's and the sampler's own generators are restored, and the global ones are left as they are.
         If the sampler is then given another epoch with `set_epoch`, the next loop is a whole new epoch.
 
@@ -136,5 +143,5 @@ class DataLoader(torch.utils.data.DataLoader[Sample]):
             ValueError: The state is damaged, or was taken in mid-epoch from a loader with other data or
                 arguments. Nothing is changed.
         """
-        self._bookmark.load(Plan.of(self), state)
-        self._iterator = None  # persistent workers start again, with the saved seed
+        self._bookmark.load(Options.of(self), state)
+        self._drop_persistent_iterator()  # its workers start again, with the saved seed

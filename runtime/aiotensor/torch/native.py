@@ -6,19 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from aiotensor._native.bindings.engine import Engine
 from aiotensor.arguments import as_rows
 from aiotensor.data.columns.arrays import ArrayColumn
 from aiotensor.dtypes import Array, as_dtype
-from aiotensor.interop import imports
+from aiotensor.interop import imports, torch_internals
 from aiotensor.torch.columns import ColumnDataset
 from aiotensor.torch.convert import ConvertingCollate
-from aiotensor.torch.plan import Plan
+from aiotensor.torch.options import Options
 
 
-class Layout(NamedTuple):
+class RowMap(NamedTuple):
     """A dataset as rows of `leaves`, which are laid end to end: TensorDatasets, or one ColumnDataset."""
 
     leaves: list[Any]
@@ -69,7 +68,7 @@ def _reads_as(dataset: Any, kind: type) -> bool:
     )
 
 
-def _select(inner: Layout, indices: Any) -> Layout | None:
+def _select(inner: RowMap, indices: Any) -> RowMap | None:
     if not isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
         return None
     if isinstance(indices, range):
@@ -81,27 +80,27 @@ def _select(inner: Layout, indices: Any) -> Layout | None:
     return inner._replace(selection=rows if inner.selection is None else inner.selection[rows])
 
 
-def _concatenate(parts: list[Layout]) -> Layout:
+def _concatenate(parts: list[RowMap]) -> RowMap:
     starts = np.cumsum([0] + [part.total for part in parts])
     selection = None
     if any(part.selection is not None for part in parts):
         rows = [np.arange(part.total) if part.selection is None else part.selection for part in parts]
         selection = np.concatenate([own + start for own, start in zip(rows, starts[:-1], strict=True)])
-    return Layout([leaf for part in parts for leaf in part.leaves], int(starts[-1]), selection)
+    return RowMap([leaf for part in parts for leaf in part.leaves], int(starts[-1]), selection)
 
 
-def _layout_of(dataset: Any) -> Layout | None:
+def _row_map_of(dataset: Any) -> RowMap | None:
     if _reads_as(dataset, ColumnDataset):
-        return Layout([dataset], len(dataset), None)
+        return RowMap([dataset], len(dataset), None)
     if _reads_as(dataset, TensorDataset):
         tensors = dataset.tensors
         if tensors and all(can_import(t) and t.ndim and len(t) == len(tensors[0]) for t in tensors):
-            return Layout([dataset], len(dataset), None)
+            return RowMap([dataset], len(dataset), None)
     elif _reads_as(dataset, Subset):
-        if inner := _layout_of(dataset.dataset):
+        if inner := _row_map_of(dataset.dataset):
             return _select(inner, dataset.indices)
     elif _reads_as(dataset, ConcatDataset):
-        parts = [part for part in map(_layout_of, dataset.datasets) if part and part.has_tensors]
+        parts = [part for part in map(_row_map_of, dataset.datasets) if part and part.has_tensors]
         kinds = {tuple((t.dtype, t.shape[1:]) for t in part.leaves[0].tensors) for part in parts}
         if (
             len(kinds) == 1
@@ -111,14 +110,20 @@ def _layout_of(dataset: Any) -> Layout | None:
     return None
 
 
-def native_layout(plan: Plan) -> Layout | None:
+def native_rows(options: Options) -> RowMap | None:
     """None if user code has a say in the batches."""
-    collate = plan.collate.collate if isinstance(plan.collate, ConvertingCollate) else plan.collate
-    if not plan.is_batched or collate is not default_collate or not (layout := _layout_of(plan.dataset)):
+    collate = options.collate.collate if isinstance(options.collate, ConvertingCollate) else options.collate
+    if (
+        not options.is_batched
+        or collate is not default_collate
+        or not (row_map := _row_map_of(options.dataset))
+    ):
         return None
-    if layout.has_tensors:
-        is_default = default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn
+    if row_map.has_tensors:
+        is_default = (
+            torch_internals.collates_tensors_as_usual() and tuple not in torch_internals.collate_functions
+        )
         # A `worker_init_fn` may change its worker's copy of the dataset.
-        if not is_default or tuple in default_collate_fn_map or (plan.num_workers and plan.worker_init):
+        if not is_default or (options.num_workers and options.worker_init):
             return None
-    return layout
+    return row_map

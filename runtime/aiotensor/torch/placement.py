@@ -5,30 +5,36 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from aiotensor.interop.frameworks import as_framework
+from aiotensor.interop.torch_internals import pinned
 from aiotensor.runtime import Runtime
 from aiotensor.tensor import Tensor
 from aiotensor.torch.native import can_import
-from aiotensor.torch.plan import Plan
+from aiotensor.torch.options import Options
 from aiotensor.trees import map_leaves
 
 Result = TypeVar("Result")
 
 
+def _accelerator() -> Any:
+    """PyTorch's module for the device that pinned memory is for, such as `torch.cuda`; or None."""
+    module: Any = torch.get_device_module()
+    return module if hasattr(module, "device") else None  # the CPU and Apple's have nothing to pin for
+
+
 class Placement:
     """Calling it blocks, on any thread."""
 
-    def __init__(self, plan: Plan) -> None:
-        runtime = plan.runtime
+    def __init__(self, options: Options) -> None:
+        runtime = options.runtime
         self._runtime = None if runtime is None or runtime.device == "cpu" else runtime
-        self._pin_device = None
+        self._pin_device: tuple[Any, int] | None = None
         if runtime is not None:
             runtime._engine.check_open(b"DataLoader")
-        if plan.pin_memory and self._runtime is None:
-            if torch.accelerator.is_available():
-                self._pin_device = torch.accelerator.current_device_index()
+        if options.pin_memory and self._runtime is None:
+            if (accelerator := _accelerator()) is not None:
+                self._pin_device = accelerator, accelerator.current_device()
             else:
                 warnings.warn(
                     "'pin_memory' argument is set as true but no accelerator is found, so batches stay in "
@@ -48,9 +54,9 @@ class Placement:
         if self._pin_device is None:
             return batch
         # On another thread the current device would be the first, where pinning would open a context.
-        with torch.accelerator.device_index(self._pin_device):
-            pin: Callable[[Any], Any] = pin_memory
-            return pin(batch)
+        accelerator, index = self._pin_device
+        with accelerator.device(index):
+            return pinned(batch)
 
 
 def on_current_stream(function: Callable[[], Result]) -> Callable[[], Result]:
@@ -74,7 +80,7 @@ def _upload(runtime: Runtime, batch: Any) -> Any:
 
     def start(tensor: torch.Tensor) -> Any:
         if can_import(tensor):
-            return runtime.tensor(tensor, on_device=on_device)
+            return runtime.tensor(runtime.wrap(tensor.contiguous()), on_device=on_device)
         return tensor if device is None else tensor.to(device)
 
     def finish(tensor: Tensor) -> Any:

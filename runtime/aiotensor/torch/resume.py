@@ -1,6 +1,5 @@
 """A loader's saved state: how far a pass has come, and what it takes to draw that pass's order again."""
 
-import logging
 import zlib
 from collections.abc import Mapping
 from copy import deepcopy
@@ -10,13 +9,16 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from aiotensor.arguments import as_integer
-from aiotensor.data.position import Position
-from aiotensor.torch.generators import AnnouncedEpoch, Generators, Snapshot, decode, encode
-from aiotensor.torch.plan import Plan, process_share
+from aiotensor.data.generators import Snapshot, decode, encode
+from aiotensor.data.position import Loop, Place, Position
+from aiotensor.data.resuming import Mark, has_own_state
+from aiotensor.data.samplers import process_share
+from aiotensor.data.sources.base import length_of
+from aiotensor.torch.announced import AnnouncedEpoch
+from aiotensor.torch.options import Options
 
 VERSION = 1
-
-_logger = logging.getLogger("aiotensor")
+HOW_TO_START_AGAIN = 'set state["pass"] = None'
 
 
 class Seed(NamedTuple):
@@ -29,6 +31,14 @@ class Seed(NamedTuple):
         return Seed(self.base, self.passes + 1)
 
 
+class WorkerPlace(NamedTuple):
+    """Where one copy of the dataset begins a pass."""
+
+    batches: int = 0  # that it has given
+    mark: Mark = {}  # noqa: RUF012
+    generators: Snapshot = {}  # of a worker, as the pass began  # noqa: RUF012
+
+
 @dataclass(eq=False)
 class Progress:
     """One pass. Batches are numbered in the order in which the sampler gave their keys."""
@@ -36,13 +46,15 @@ class Progress:
     inherited: Seed | None  # from the last pass of persistent workers; None if this one drew its own
     has_workers: bool
     at_start: Snapshot
-    at_first_draw: Snapshot = field(default_factory=dict)
+    at_first_draw: Snapshot | None = None
     draws: int = 0  # calls to the sampler's iterator, the one that ended it included
     batch: int = 0  # every batch before this one has been delivered
     later: set[int] = field(default_factory=set)  # and so have these, with `in_order=False`
     by_worker: list[int] = field(default_factory=list)  # the batches delivered from each copy of a stream
     # The generators of each copy as the pass began, if earlier passes of persistent workers had moved them.
     in_workers: list[Snapshot] = field(default_factory=list)
+    marks: dict[int, Mark] = field(default_factory=dict)  # of each copy of the dataset, at its last batch
+    sampler_marks: dict[int, Mark] = field(default_factory=dict)  # of a stateful one, by its number of draws
     last_keys: Any = None  # the last that were drawn
     epoch: int | None = None  # as announced
 
@@ -50,7 +62,18 @@ class Progress:
         self.later.add(number)
         while self.batch in self.later:
             self.later.remove(self.batch)
+            self.sampler_marks.pop(self.batch, None)
             self.batch += 1
+
+    def places(self, workers: int) -> list[WorkerPlace]:
+        counts, generators = self.by_worker or [0] * workers, self.in_workers or [{}] * workers
+        return [WorkerPlace(counts[n], self.marks.get(n, {}), generators[n]) for n in range(workers)]
+
+    def next_worker(self, workers: int) -> int:
+        """Whose turn it is. Of a stream's copies, the last to deliver is the last that has given most."""
+        if not self.by_worker or not self.batch:
+            return self.batch % workers if self.marks else 0
+        return len(self.by_worker) - self.by_worker[::-1].index(max(self.by_worker))
 
     def has_delivered(self, number: int) -> bool:
         return number < self.batch or number in self.later
@@ -70,27 +93,21 @@ class Restored(NamedTuple):
 
     seed: Seed | None
     progress: Progress | None  # None between passes
+    at_rest: list[WorkerPlace]  # where the last pass left those copies of a stream that outlast a pass
     checksum: int | None  # of `progress.last_keys`; None if another rank drew those
     state: dict[str, Any]
 
 
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _configuration(plan: Plan) -> dict[str, Any]:
+def _configuration(options: Options) -> dict[str, Any]:
     """What must stay the same for a place in a pass to mean the same."""
     return {
-        "samples": _length(plan.dataset),
-        "batch_size": _plain(getattr(plan.batch_sampler, "batch_size", None)),
-        "drop_last": plan.drop_last,
-        "samplers": [type(sampler).__name__ for sampler in plan.samplers],
-        "world_size": plan.share[1],
-        # Each worker has its own copy of a stream.
-        "num_workers": plan.num_workers if plan.is_stream else None,
+        "samples": length_of(options.dataset),
+        "batch_size": _plain(getattr(options.batch_sampler, "batch_size", None)),
+        "drop_last": options.drop_last,
+        "samplers": [type(sampler).__name__ for sampler in options.samplers],
+        "world_size": options.share[1],
+        # Each worker has its own copy of a stream, or of a dataset's state.
+        "num_workers": options.num_workers if options.is_stream or has_own_state(options.dataset) else None,
     }
 
 
@@ -98,8 +115,8 @@ def _plain(value: Any) -> int | None:
     return int(value) if isinstance(value, int | np.integer) else None
 
 
-def _rank(plan: Plan) -> list[int]:
-    return [plan.share[0], process_share()[0]]
+def _rank(options: Options) -> list[int]:
+    return [options.share[0], process_share()[0]]
 
 
 def _count(name: str, value: Any) -> int:
@@ -130,42 +147,47 @@ def _as_progress(saved: Mapping[str, Any], epoch: int | None) -> Progress:
         {_count("later", number) for number in saved["later"]},
         [_count("by_worker", count) for count in saved["by_worker"]],
         [decode(snapshot) for snapshot in saved["in_workers"]],
+        {_count("marks", int(worker)): dict(mark) for worker, mark in saved.get("marks", {}).items()},
+        {saved["batch"]: dict(saved["sampler"])} if "sampler" in saved else {},
         epoch=epoch,
     )
 
 
 class Bookmark:
-    """Where one loader is. Its iterators report to it, and take a restored state from it."""
+    """Where one loader is. A place's mark is the `Progress` of its pass, or a `Restored` state."""
 
-    def __init__(self) -> None:
-        self.position = Position(always_advances=True)  # each place has a Progress as its `sampler_state`
+    def __init__(self, restored: Restored | None = None) -> None:
+        self.position = Position()
+        self.position.go_to(Place(0, mark=restored))
         self.seed: Seed | None = None  # of the last pass to begin
-        self.restored: Restored | None = None
-        self._has_warned = False
+        self.at_rest: list[WorkerPlace] = []
 
-    def __reduce__(self) -> tuple[type[Self], tuple[()], dict[str, Any]]:
-        return type(self), (), {"restored": self.restored}  # a copy of the loader has no loop under way
+    @property
+    def restored(self) -> Restored | None:
+        restored: Restored | None = self.position.upcoming.mark
+        return restored
 
-    def save(self, plan: Plan) -> dict[str, Any]:
-        if self.restored is not None:
-            return deepcopy(self.restored.state)
-        if self.position.is_ambiguous() and not self._has_warned:
-            self._has_warned = True
-            _logger.warning(
-                "DataLoader: two loops are reading this loader, and state_dict() gives the place of the "
-                "older. If that is an iterator that you no longer use, close it"
-            )
-        announced, progress = AnnouncedEpoch(plan), self.position.place.sampler_state
+    def __reduce__(self) -> tuple[type[Self], tuple[Restored | None]]:
+        return type(self), (self.restored,)  # a copy of the loader has no loop under way
+
+    def save(self, options: Options, loop: Loop | None = None) -> dict[str, Any]:
+        """The state of `loop`, or else the loader's."""
+        (place := self.position.place if loop is None else loop.place).check_exact()
+        if isinstance(progress := place.mark, Restored):
+            return deepcopy(progress.state)
+        announced = AnnouncedEpoch(options)
         state: dict[str, Any] = {
             "version": VERSION,
             "epoch": announced.get(),
             "seed": _of_seed(self.seed),
-            "generators": encode(Generators.of(plan).own_snapshot()),
+            "generators": encode(options.generators().own_snapshot()),
             "pass": None,
         }
+        if self.at_rest:
+            state["at_rest"] = [[deepcopy(place.mark), encode(place.generators)] for place in self.at_rest]
         if progress is None or progress.epoch != announced.get():
             return state
-        is_complete = not plan.is_stream and progress.batch == _length(plan.index_sampler)
+        is_complete = not options.is_stream and progress.batch == length_of(options.index_sampler)
         if is_complete and not announced.is_heard:
             return state  # nothing could say later that the epoch is over, and the next would be empty
         state["pass"] = {
@@ -175,17 +197,21 @@ class Bookmark:
             "in_workers": [encode(snapshot) for snapshot in progress.in_workers],
             "draws": progress.draws,
             "is_complete": is_complete,
-            "loader": _configuration(plan),
-            "rank": _rank(plan),
+            "loader": _configuration(options),
+            "rank": _rank(options),
             "checksum": checksum(progress.last_keys),
             "inherited_seed": _of_seed(progress.inherited),
             "has_workers": progress.has_workers,
             "at_start": encode(progress.at_start),
-            "at_first_draw": encode(progress.at_first_draw),
+            "at_first_draw": encode(progress.at_first_draw or {}),
         }
+        if progress.marks:
+            state["pass"]["marks"] = {str(worker): deepcopy(mark) for worker, mark in progress.marks.items()}
+        if progress.batch in progress.sampler_marks:
+            state["pass"]["sampler"] = deepcopy(progress.sampler_marks[progress.batch])
         return state
 
-    def load(self, plan: Plan, state: Any) -> None:
+    def load(self, options: Options, state: Any) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict: needs what state_dict() gave, got {type(state).__name__}")
         if state.get("version") != VERSION or "pass" not in state:
@@ -193,19 +219,20 @@ class Bookmark:
                 f"load_state_dict: this is no state of version {VERSION} of aiotensor.torch.DataLoader: it "
                 f"has version {state.get('version')!r} and the keys {list(state)!r:.200}"
             )
-        generators, saved = Generators.of(plan), state["pass"]
+        generators, saved = options.generators(), state["pass"]
         try:
             epoch = None if state["epoch"] is None else as_integer("the state", "epoch", state["epoch"])
             seed, own = _as_seed(state["seed"]), decode(state["generators"])
+            at_rest = [WorkerPlace(0, dict(mark), decode(its)) for mark, its in state.get("at_rest", ())]
             progress, expected, differences = None, None, []
             with generators.preserved():  # to see that they take these states
                 generators.restore(own)
                 if saved is not None:
                     progress = _as_progress(saved, epoch)
-                    for snapshot in (progress.at_start, progress.at_first_draw, *progress.in_workers):
+                    for snapshot in (progress.at_start, progress.at_first_draw or {}, *progress.in_workers):
                         generators.restore(snapshot)
-                    expected = saved["checksum"] if list(saved["rank"]) == _rank(plan) else None
-                    differences = _differences(saved["loader"], _configuration(plan))
+                    expected = saved["checksum"] if list(saved["rank"]) == _rank(options) else None
+                    differences = _differences(saved["loader"], _configuration(options))
                     differences += [f"it has no {name}" for name in generators.missing_from(own)]
             if differences and saved["is_complete"]:
                 progress, differences = None, []  # the next epoch may have any arguments
@@ -214,12 +241,11 @@ class Bookmark:
         if differences:
             raise ValueError(
                 f"load_state_dict: the state was taken in mid-epoch from another loader: "
-                f"{'; '.join(differences)}. To start a new epoch instead, set state['pass'] = None"
+                f"{'; '.join(differences)}. To start a new epoch instead, {HOW_TO_START_AGAIN}"
             )
         generators.restore(own)
-        AnnouncedEpoch(plan).restore(epoch)
-        self.position = Position(always_advances=True)
-        self.restored = Restored(seed, progress, expected, deepcopy(dict(state)))
+        AnnouncedEpoch(options).restore(epoch)
+        self.position.go_to(Place(0, mark=Restored(seed, progress, at_rest, expected, deepcopy(dict(state)))))
 
 
 def _differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:

@@ -1,1 +1,1 @@
-"""Columns: the interface that each kind implements, and the kind that is arrays."""
+"""The kinds of column, a file or folder for each."""

@@ -2,14 +2,15 @@
 
 import operator
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.view import View
-from aiotensor._native.io.mapped_file import MappedFile, install_guard
+from aiotensor._native.io.mapped_file import MappedFile
+from aiotensor.batches.listed import is_numeric, without_mask
 from aiotensor.data.columns.arrays import LISTED, TEXT, ArrayColumn
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
@@ -20,12 +21,6 @@ from aiotensor.stores.advice import NPY, advice_for_name
 
 def is_path(value: object) -> bool:
     return isinstance(value, str | os.PathLike)
-
-
-def without_mask(value: Any) -> Any:
-    """A masked array in which nothing is masked is as good as a plain one."""
-    is_subclass = type(value) is not np.ndarray and isinstance(value, np.ndarray)
-    return value.data if is_subclass and np.ma.isMaskedArray(value) and not np.ma.is_masked(value) else value
 
 
 def map_npy(given: Any) -> Array:
@@ -39,7 +34,6 @@ def map_npy(given: Any) -> Array:
         header = read_header(file, path, size)
     if header.dtype.kind in TEXT and header.fortran_order and len(header.shape) > 1:
         raise FormatError(f"{path}: text in Fortran order is not supported; save it in C order")
-    install_guard()
     mapped.note_header(header.data_offset)
     order: Any = "F" if header.fortran_order else "C"
     return np.ndarray(header.shape, header.dtype, mapped, header.data_offset, order=order)
@@ -60,6 +54,8 @@ def _as_shard(engine: Engine, field: Hashable, given: Any) -> Array:
             raise
     elif isinstance(given, np.ndarray) and given.dtype.kind in LISTED:
         shard = given
+    elif isinstance(given, list | tuple) and _holds_samples(given):
+        shard = np.fromiter(given, object, len(given))
     elif isinstance(shard := imports.as_source(operation, engine, given), View):  # type: ignore[assignment]
         raise TypeError(f"{operation} must be in host memory; pass `await tensor.numpy()`")
     if not shard.ndim:
@@ -67,12 +63,12 @@ def _as_shard(engine: Engine, field: Hashable, given: Any) -> Array:
     return shard
 
 
-def keeping_uneven_rows(given: Any) -> Any:
-    """A list of rows of several lengths, as a tokenizer gives it, as an array that holds those rows."""
-    if not isinstance(given, list | tuple) or any(map(is_path, given)):
-        return given
-    is_uneven = len(set(map(operator.length_hint, given))) > 1
-    return np.fromiter(given, object, len(given)) if is_uneven else given
+def _holds_samples(given: Sequence[Any]) -> bool:
+    """Whether a list has what no array of numbers can: encoded images, say, or lists of several lengths."""
+    kinds = dict(zip(map(type, given), given, strict=True))
+    if not all(isinstance(item, list | tuple | range | None) or is_numeric(item) for item in kinds.values()):
+        return True
+    return len(set(map(operator.length_hint, given))) > 1
 
 
 def as_array_column(engine: Engine, field: Hashable, given: Any) -> ArrayColumn:

@@ -1,186 +1,187 @@
 """A source of named columns of equal length. A bare array or path is one column, named None."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.op_builder import OpBuilder
-from aiotensor._native.bindings.view import View, wrap_array
-from aiotensor._native.loader.gather import Gather
-from aiotensor._native.loader.prefetch_queue import PendingBatch, PrefetchQueue, uniform_batches
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.bindings.view import wrap_array
+from aiotensor._native.loader.order import SampleOrder
+from aiotensor._native.loader.queue import PendingBatch, uniform_batches
 from aiotensor.arguments import as_rows
-from aiotensor.data.columns.base import Column, ColumnPart, ColumnReader, Samples
-from aiotensor.data.columns.given import as_array_column, keeping_uneven_rows
-from aiotensor.data.convert import Conversions, check_companions, check_fields
-from aiotensor.data.drivers.base import Feed
-from aiotensor.data.sampling import IndexRange, Keys
-from aiotensor.data.settings import Settings
-from aiotensor.data.sources.base import IndexedSource, without_threads
-from aiotensor.data.tables.pad import Pad
-from aiotensor.data.tables.recognize import as_table_column
+from aiotensor.batches.conversions.base import Conversions
+from aiotensor.batches.maker import BatchMaker, BatchSettings, Draft, check_companions
+from aiotensor.batches.rows import Field, Samples
+from aiotensor.data.columns.base import Column
+from aiotensor.data.columns.given import as_array_column, is_path
+from aiotensor.data.columns.tables.recognize import as_table_column
+from aiotensor.data.drivers import Supply
+from aiotensor.data.order import IndexRange, Keys
+from aiotensor.data.sources.base import IndexedSource, Marks, Picks, Settings, without_threads
 
 # Threads for the columns that run Python, by default. Each holds its batches' values outside the pool.
 _MOST_THREADS = 4
 
 
-class _Columns:
-    def __init__(self, settings: Settings, source: Mapping[Any, Any], conversions: Conversions) -> None:
+def as_column(engine: Engine, name: Hashable, given: Any) -> Column:
+    column = given if isinstance(given, Column) else as_table_column(name, given)
+    return as_array_column(engine, name, given) if column is None else column
+
+
+class Columns:
+    """One loader's columns, with their conversions. With `as_list`, a batch is a list of its fields."""
+
+    def __init__(self, settings: BatchSettings, source: Mapping[Any, Any], as_list: bool = False) -> None:
         if not source:
             raise ValueError("DataLoader: the source has no columns")
-        columns = {
-            field: self._as_column(settings, field, given, conversions.get(field))
-            for field, given in source.items()
-        }
-        lengths = {field: len(column) for field, column in columns.items()}
+        given = dict(source)
+        columns = {name: as_column(settings.engine, name, column) for name, column in given.items()}
+        lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"DataLoader: the columns differ in length: {lengths}")
-        check_fields(conversions, list(columns))
+        settings.conversions.check(
+            {n: c if isinstance(c, Column) or is_path(c) else id(c) for n, c in given.items()}
+        )
         self._length = next(iter(lengths.values()))
-        self._has_begun = False
-        self.guards = [guard for column in columns.values() for guard in column._guards()]
-        self.readers: dict[Hashable, ColumnReader] = {
-            field: column._reader(field, conversions.get(field), settings.sampling.is_random)
-            for field, column in columns.items()
-        }
-
-    @staticmethod
-    def _as_column(settings: Settings, field: Hashable, given: Any, conversion: Any) -> Column:
-        if isinstance(conversion, Pad):
-            given = keeping_uneven_rows(given)
-        column = given if isinstance(given, Column) else as_table_column(field, given)
-        return as_array_column(settings.engine, field, given) if column is None else column
+        self._fields = [Field(name, "DataLoader", settings.engine) for name in columns]
+        self._rows = [settings.bind(field, columns[field.name]._rows(field)) for field in self._fields]
+        self._has_names = not as_list and None not in columns
+        self._as_list = as_list
+        self.blocks = any(rows.blocks for rows in self._rows)
+        self.is_uniform = all(rows.is_uniform for rows in self._rows)
+        self._assemble = settings.assembler(self._builder(dict.fromkeys(columns)))
 
     def __len__(self) -> int:
         return self._length
 
-    def begin_epoch(self) -> None:
-        for reader in self.readers.values():
-            reader.begin_epoch(not self._has_begun)
-        self._has_begun = True
+    def begin_epoch(self, is_shuffled: bool) -> None:
+        for rows in self._rows:
+            rows.begin_epoch(is_shuffled)
 
-    def read(self, samples: Samples, careful: bool) -> dict[Hashable, ColumnPart]:
-        return {field: reader.read(samples, careful) for field, reader in self.readers.items()}
+    def _builder(self, fields: dict[Hashable, list[Any] | None]) -> Callable[[list[Any]], Any]:
+        """What makes a batch of its tensors. `fields` has each list's values, and None for each tensor."""
+        if self._has_names and not any(fields.values()):
+            return lambda tensors: dict(zip(fields, tensors, strict=True))
+        finish: Callable[[Any], Any] = itemgetter(0)
+        if self._has_names or self._as_list:
+            finish = list if self._as_list else lambda values: dict(zip(fields, values, strict=True))
+        return lambda tensors: finish(_merged(fields, iter(tensors)))
 
-    def picked(self, order: SampleOrder, step: int, keys: list[Any]) -> Samples:
-        """The samples at a sampler's indices, which stand at `step` and after in the epoch."""
+    def draft(self, samples: Samples) -> Draft:
+        draft, fields = Draft(), dict[Hashable, list[Any] | None]()
+        for field, rows in zip(self._fields, self._rows, strict=True):
+            draft.parts.append(part := rows.read(samples))
+            draft.counts.append(samples.count)
+            fields[field.name] = part.content if isinstance(part.content, list) else None
+            if part.companions:
+                names = {*fields, *(other.name for other in self._fields)} if self._has_names else None
+                check_companions(field, part, names)
+                fields |= dict.fromkeys(part.companions)
+        draft.build = self._builder(fields)
+        return draft
+
+    def batch(
+        self, maker: BatchMaker, number: int, samples: Samples, spares: Iterator[Samples] | None = None
+    ) -> PendingBatch:
+        if self.is_uniform:
+            gathers = [rows.gather(samples.order) for rows in self._rows]
+            return PendingBatch(number).fill(gathers, samples.step, samples.count, self._assemble)
+        others = None if spares is None else (_RowRequest(self, spare) for spare in spares)
+        return maker.prepare(PendingBatch(number), _RowRequest(self, samples), (), others)
+
+    def uniform_batches(
+        self, order: SampleOrder, first: int, size: int, samples: int
+    ) -> Iterator[PendingBatch]:
+        """Those of an epoch of `samples`, from number `first` on. Only if `is_uniform`."""
+        gathers = [rows.gather(order) for rows in self._rows]
+        return uniform_batches(gathers, self._assemble, first, min(size, max(samples, 1)), samples)
+
+    def picked(self, order: SampleOrder, step: int, keys: Keys) -> Samples:
+        """The samples at these indices, which stand at `step` and after in the epoch."""
+        if isinstance(keys, IndexRange):
+            return Samples(order, step, len(keys))
         rows = as_rows("DataLoader", "the sampler", keys, self._length).tolist()
         return Samples(order.of_rows(rows, order.positions(step, len(rows))), 0, len(rows))
 
 
-def _errors_of(parts: dict[Hashable, ColumnPart]) -> dict[int, Exception]:
-    """One error for each sample that has any, in the batch's order."""
-    errors = {place: error for part in reversed(parts.values()) for place, error in part.errors.items()}
-    return dict(sorted(errors.items()))
+def _merged(fields: Mapping[Hashable, list[Any] | None], tensors: Iterator[Any]) -> list[Any]:
+    return [next(tensors) if values is None else values for values in fields.values()]
 
 
-def _assembler(
-    fields: dict[Hashable, list[Any] | None], output: Callable[[View], Any]
-) -> Callable[[list[View]], Any]:
-    """What makes a batch of its views. `fields` has the values of the lists, and None for each tensor."""
-    names = [name for name, values in fields.items() if values is None]
-    if None in fields:
-        return (lambda views: output(views[0])) if names else lambda views: fields[None]
-    if len(names) == len(fields):
-        return lambda views: dict(zip(names, map(output, views), strict=True))
+@dataclass(slots=True)
+class _RowRequest:
+    columns: Columns
+    samples: Samples
 
-    def assemble(views: list[View]) -> Any:
-        batch = fields.copy()
-        for name in names:
-            batch[name] = output(views.pop(0))
-        return batch
+    def __len__(self) -> int:
+        return self.samples.count
 
-    return assemble
+    def draft(self) -> Draft:
+        return self.columns.draft(self.samples)
+
+    def without(self, places: Container[int]) -> "_RowRequest":
+        return _RowRequest(self.columns, self.samples.without(places))
+
+    def name(self, place: int) -> str:
+        return f"row {self.samples.rows()[place]}"
 
 
 class ColumnSource(IndexedSource):
     def __init__(self, settings: Settings, source: Mapping[Any, Any]) -> None:
-        self._columns = _Columns(settings, source, settings.conversions)
-        self._output = settings.output
+        self._columns = Columns(settings.batches, source)
         super().__init__(settings, self._columns)
 
-    def feed(self, queue: PrefetchQueue, epoch: int, first: int) -> Feed:
-        settings, order, readers = self.settings, self._order(epoch), self._columns.readers
-        self._columns.begin_epoch()
-        queue.guards = self._columns.guards
+    def _supply(self, maker: BatchMaker, epoch: int, first: int, saved: Marks) -> Supply:
+        settings, sampling, columns = self.settings, self.settings.sampling, self._columns
+        order, queue = self._order(epoch), maker.queue
+        columns.begin_epoch(sampling.is_random or settings.sampler is not None)
+        if settings.sampler is None and columns.is_uniform:
+            samples = sampling.samples(len(columns))
+            return queue.read_ahead(columns.uniform_batches(order, first, sampling.batch_size, samples))
 
-        def read(batch: tuple[int, Keys]) -> PendingBatch:
-            number, keys = batch
-            step = number * settings.sampling.batch_size
-            if isinstance(keys, IndexRange):
-                return self._read(number, Samples(order, step, len(keys)), False)
-            return self._read(number, self._columns.picked(order, step, keys), False)
-
-        batches = self._batch_keys(order, first)
-        if settings.sampler is None and not any(reader.blocks for reader in readers.values()):
-            gathers = [gather for reader in readers.values() if (gather := reader.gather_for_epoch(order))]
-            if len(gathers) < len(readers):
-                return queue.read_ahead(map(read, batches))
-            assemble = _assembler(dict.fromkeys(readers), self._output)
-            samples = settings.sampling.samples(len(self._columns))
-            size = min(settings.sampling.batch_size, max(samples, 1))
-            return queue.read_ahead(uniform_batches(gathers, assemble, first, size, samples))
-        if settings.concurrency == 0:
-            return without_threads(queue, map(read, batches))
-        threads = settings.concurrency or min(settings.engine.workers, _MOST_THREADS)
-        return self._prefetched(
-            self._pipeline_of(batches).map(lambda batch: queue.offer(read(batch)), threads)
-        )
-
-    def _read(self, number: int, samples: Samples, careful: bool) -> PendingBatch:
-        batch = PendingBatch(number)
-        skipped: list[Exception] = []
-        while samples.count and (errors := _errors_of(parts := self._columns.read(samples, careful))):
-            if not self.settings.skips:
-                raise next(iter(errors.values()))
-            skipped += errors.values()
-            samples = samples.without(errors)
-        batch.skipped = skipped
-        if not samples.count:
+        def read(picks: Picks) -> PendingBatch:
+            step = picks.number * sampling.batch_size
+            spares = None if picks.spares is None else map(partial(columns.picked, order, step), picks.spares)
+            batch = columns.batch(maker, picks.number, columns.picked(order, step, picks.keys), spares)
+            batch.mark = picks.marks
             return batch
 
-        fields: dict[Hashable, list[Any] | None] = {}
-        gathers, steps = [], []
-        for field, part in parts.items():
-            check_companions(field, part, None if field is None else parts.keys() | fields.keys())
-            for name, content in ((field, part.content), *part.companions.items()):
-                fields[name] = None if isinstance(content, Gather) else content
-                if isinstance(content, Gather):
-                    gathers.append(content)
-                    steps.append(part.step)
-        batch.checks = [part.is_complete for part in parts.values() if part.is_complete is not None]
-        batch.redo = partial(self._read, number, samples, True)
-        return batch.fill(gathers, steps, samples.count, _assembler(fields, self._output))
+        picks = self._picks(order, epoch, first, saved)
+        if settings.sampler is None and not columns.blocks:
+            return queue.read_ahead(map(read, picks))
+        if settings.concurrency == 0:
+            return without_threads(queue, map(read, picks))
+        threads = settings.concurrency or min(settings.batches.engine.workers, _MOST_THREADS)
+        return self._prefetched(self._pipeline_of(picks).map(lambda batch: queue.offer(read(batch)), threads))
 
 
 class ColumnSamples:
     """Columns as a dataset, for a `collate` of the user's. Conversions apply to what that returns."""
 
-    def __init__(self, settings: Settings, source: Mapping[Any, Any]) -> None:
-        self._engine = settings.engine
-        self._columns = _Columns(settings, source, {})
+    def __init__(self, engine: Engine, source: Mapping[Any, Any]) -> None:
+        self._engine = engine
+        self._columns = Columns(BatchSettings(engine, Conversions("DataLoader", None)), source)
         self.begin_epoch = self._columns.begin_epoch
 
     def __len__(self) -> int:
         return len(self._columns)
 
     def __getitems__(self, keys: list[Any]) -> list[Any]:
-        for guard in self._columns.guards:
-            guard("DataLoader")
-        parts = self._columns.read(self._columns.picked(SampleOrder(0), 0, keys), True)
-        if errors := _errors_of(parts):
-            raise next(iter(errors.values()))
-        fields: dict[Hashable, Any] = {}
-        op = OpBuilder(self._engine, b"DataLoader")
-        for field, part in parts.items():
-            fields[field] = gather = part.content
-            if isinstance(gather, Gather):
+        draft = self._columns.draft(self._columns.picked(SampleOrder(0), 0, keys))
+        if errors := draft.prepare():
+            raise errors[min(errors)]
+        op, arrays = OpBuilder(self._engine, b"DataLoader"), []
+        for part in draft.parts:
+            if (writer := part.content) is not None and not isinstance(writer, list):
                 # Into an ordinary array: samples that are fetched ahead must not wait for the pool.
-                fields[field] = np.empty((len(keys), *gather.sample_shape), gather.dtype)
-                gather.add_to(op, wrap_array(self._engine, fields[field]), part.step)
+                arrays.append(np.empty((len(keys), *writer.sample_shape), writer.dtype))
+                writer.add_to(op, wrap_array(self._engine, arrays[-1]), part.step)
         op.submit(None).wait()
-        if None in fields:
-            return list(fields[None])
-        return [dict(zip(fields, sample, strict=True)) for sample in zip(*fields.values(), strict=True)]
+        if not isinstance(batch := draft.build(arrays), dict):
+            return list(batch)
+        return [dict(zip(batch, sample, strict=True)) for sample in zip(*batch.values(), strict=True)]

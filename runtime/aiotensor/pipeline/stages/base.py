@@ -41,6 +41,7 @@ class Stage(ABC):
     """
 
     concurrency = 1
+    keeps_order = True
 
     def __init__(self, name: str, group: TaskGroup, upstream: "Stage | None", window: int) -> None:
         self.name = name
@@ -57,6 +58,9 @@ class Stage(ABC):
         # counts on a slow stage to fill it.
         self.may_widen: bool = upstream is None or upstream.may_widen
 
+        # Wherever results and inputs are not one to one: how many results there were, and of how many inputs.
+        self._tallies: deque[tuple[int, int]] = deque()
+        self._surplus = 0
         self._group = group
         self._before = upstream
         self._window = self._least_window = window
@@ -87,6 +91,18 @@ class Stage(ABC):
             self._halt()
             if self._before is not None:
                 self._before.discard()
+
+    def _tally(self, inputs: int) -> None:
+        """Note that the results so far account for so many inputs."""
+        if self._group.receipts is not None:
+            self._tallies.append((self._items, inputs))
+
+    def inputs_of(self, results: int) -> int:
+        """How many inputs the first `results` account for. It is asked for ever more."""
+        while self._tallies and self._tallies[0][0] <= results:
+            counted, inputs = self._tallies.popleft()
+            self._surplus = inputs - counted
+        return results + self._surplus
 
     def discard(self) -> None:
         """End, dropping the results that have not been taken."""

@@ -33,6 +33,7 @@ class Batch(Stage):
         self._weight = weight
         self._open: list[Any] = []
         self._open_weight: float = 0
+        self._inputs = 0
         self._timer: asyncio.TimerHandle | None = None
         # How many items the open batch had when its deadline passed; 0 until then.
         self._overdue_at = 0
@@ -98,6 +99,8 @@ class Batch(Stage):
     def _emit(self) -> None:
         self.ready.append(self._open)
         self._items += 1
+        self._inputs += len(self._open)
+        self._tally(self._inputs)
         self._reset()
 
     def _finish(self, error: BaseException | None) -> None:

@@ -37,6 +37,7 @@ class Map(Stage):
         self.concurrency = concurrency
         self._upstream = upstream
         self._ordered = ordered
+        self.keeps_order = ordered
         self._on_error = on_error
         self._threaded = not is_async(fn)
         self._workers = Workers(name, group, fn, concurrency, stop_at_error=on_error is None)
@@ -102,6 +103,8 @@ class Map(Stage):
                 if not job.skipped:
                     self.ready.append(job.value)
                     self._items += 1
+                else:
+                    self._tally(job.position + 1)
                 if not self._ordered:
                     break
                 self._next_out += 1

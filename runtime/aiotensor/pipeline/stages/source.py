@@ -159,6 +159,7 @@ class _ThreadReader(_Reader):
         try:
             iterator = iter(self._source.iterable)
             self._source.check_fresh(iterator)
+            self._group.offer_receipts(iterator)
             self._read(iterator)
         except BaseException as error:
             failure = error
@@ -240,6 +241,7 @@ class _AsyncReader(_Reader):
         try:
             iterator = aiter(iterable)
             self._source.check_fresh(iterator)
+            self._group.offer_receipts(iterator)
             await stepwise(self._read(iterator), self._note_resumed, self._note_suspended)
         except GeneratorExit:
             raise

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
+from aiotensor.torch.resume import WorkerPlace
+
 
 class Outcome(NamedTuple):
     """A batch, or the error in its place. As in PyTorch, the pass may go on after an error."""
@@ -11,12 +13,17 @@ class Outcome(NamedTuple):
     batch: Any = None
     error: BaseException | None = None
     worker: int = 0
+    mark: Any = None  # of that worker's copy of the dataset, after this batch
 
 
 class Feed(ABC):
     @abstractmethod
     def next(self) -> Outcome | None:
         """Block for the next outcome. None after the last."""
+
+    def at_rest(self) -> list[WorkerPlace]:
+        """Once every copy of a stream has ended: where each would begin its next pass."""
+        return []
 
     def interrupt(self) -> None:  # noqa: B027
         """Have a `next` that another thread is in return soon. Only `close` may follow."""

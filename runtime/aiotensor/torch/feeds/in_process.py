@@ -1,23 +1,29 @@
 """`num_workers=0`: the dataset is called when a batch is asked for, on the thread that asks."""
 
 from aiotensor.torch.feeds.base import Feed, Outcome
-from aiotensor.torch.fetch import Fetcher, StreamEnded
-from aiotensor.torch.keys import Tasks
+from aiotensor.torch.fetch import BatchFetcher, StreamEnded
+from aiotensor.torch.order import Tasks
 from aiotensor.torch.placement import Placement
+from aiotensor.torch.resume import WorkerPlace
 
 
 class InProcessFeed(Feed):
-    def __init__(self, tasks: Tasks, fetcher: Fetcher, place: Placement) -> None:
+    def __init__(self, tasks: Tasks, fetcher: BatchFetcher, place: Placement) -> None:
         self._tasks = tasks
-        self._fetcher = fetcher
+        self.fetcher = fetcher
         self._place = place
+        self._has_ended = False
 
     def next(self) -> Outcome | None:
         if (task := self._tasks.next()) is None:
             return None
         try:
-            return Outcome(task.number, self._place(self._fetcher.fetch(task)))
+            return Outcome(task.number, self._place(self.fetcher.fetch(task)), mark=self.fetcher.mark)
         except StreamEnded:
+            self._has_ended = True
             return None
         except Exception as error:
             return Outcome(task.number, error=error)
+
+    def at_rest(self) -> list[WorkerPlace]:
+        return [WorkerPlace(0, self.fetcher.mark)] if self._has_ended and self.fetcher.mark else []

@@ -1,82 +1,64 @@
 """Batches that native threads gather from tensors or columns, at the indices that the sampler gives."""
 
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import numpy as np
 from torch.utils.data import SequentialSampler
 
-from aiotensor._native.bindings.view import View
-from aiotensor._native.loader.prefetch_queue import PendingBatch, PrefetchQueue
-from aiotensor._native.loader.sample_order import SampleOrder
+from aiotensor._native.loader.order import SampleOrder
+from aiotensor._native.loader.queue import PendingBatch
 from aiotensor.arguments import as_rows
-from aiotensor.data.columns.base import Samples
-from aiotensor.data.settings import Settings
-from aiotensor.data.sources.columns import ColumnSource
+from aiotensor.batches.maker import BatchMaker, BatchSettings
+from aiotensor.batches.rows import Samples
+from aiotensor.data.sources.columns import Columns
+from aiotensor.threads import ThreadPool
+from aiotensor.torch.convert import batch_settings
 from aiotensor.torch.feeds.base import Feed, Outcome, timed_out
-from aiotensor.torch.fetch import Fetcher, Recipe, positions_of
-from aiotensor.torch.gathering import finish_batch, gather_settings
-from aiotensor.torch.keys import Rows, Task, Tasks
-from aiotensor.torch.native import Layout, native_layout
+from aiotensor.torch.fetch import BatchFetcher, Recipe, positions_of
+from aiotensor.torch.native import RowMap, native_rows
+from aiotensor.torch.options import Options
+from aiotensor.torch.order import RowKeys, Task, Tasks
 from aiotensor.torch.placement import Placement
-from aiotensor.torch.plan import Plan
-from aiotensor.torch.resume import Seed
+from aiotensor.torch.resume import Seed, WorkerPlace
 
+_IN_TURN = SampleOrder(2**63)
 _MOST_AHEAD = 4  # batches in memory. PyTorch holds more only to keep each of its processes busy
 
 # What reading a task gave. None if the dataset's own code must make that batch.
 Read: TypeAlias = PendingBatch | Exception | None
 
 
-def _as_list(output: Callable[[View], Any], views: list[View]) -> list[Any]:
-    return list(map(output, views))
+class _Reader:
+    """Reads the columns of one row map at any keys, and offers the batches to a maker of its own."""
 
-
-class _Reader(ColumnSource):
-    """Reads the columns of one layout at any keys, and offers the batches to a queue of its own."""
-
-    def __init__(self, settings: Settings, layout: Layout, positions: SampleOrder, depth: int) -> None:
-        columns = layout.columns(settings.engine)
-        super().__init__(settings, columns)
-        self._columns.begin_epoch()
-        self.layout = layout
-        self.addresses = layout.addresses()
-        self.fields = len(columns)
-        readers = list(self._columns.readers.values())
-        self.blocks = any(reader.blocks for reader in readers)
-        # Plain tensors need none of what `_read` does for samples that fail, or for conversions.
-        self._tensors = readers if layout.has_tensors and not settings.conversions else None
-        self.queue = PrefetchQueue(settings.engine, depth, 0, settings.on_device)
+    def __init__(self, settings: BatchSettings, row_map: RowMap, positions: SampleOrder, depth: int) -> None:
+        self.columns = Columns(settings, row_map.columns(settings.engine), as_list=row_map.has_tensors)
+        self.row_map = row_map
+        self.addresses = row_map.addresses()
+        self.maker = BatchMaker(settings, depth)
         self._looks_ahead = depth > 0
-        self._assemble = partial(_as_list, self._output)
         self._positions = positions
-        self._in_turn = SampleOrder(2**63)
 
     def read(self, number: int, task: Task) -> Read:
-        rows, selection = task.keys, self.layout.selection
-        if type(rows) is not Rows:
+        rows, selection = task.keys, self.row_map.selection
+        if type(rows) is not RowKeys:
             try:
-                rows = as_rows("DataLoader", "the sampler", rows, self.layout.length)
+                rows = as_rows("DataLoader", "the sampler", rows, self.row_map.length)
             except (IndexError, TypeError, ValueError):
                 return None
             if not len(rows):
                 return None
         if selection is not None:
             rows = selection[rows]
-        if self.settings.conversions:  # whose random choices depend on the positions
+        if self.maker.settings.conversions.chains:  # whose random choices depend on the positions
             order = self._positions.of_rows(rows.tolist(), self._positions.positions(task.step, len(rows)))
         else:
-            order = self._in_turn.through(rows.view(np.int64))
+            order = _IN_TURN.through(rows.view(np.int64))
         try:
-            if self._tensors is None:
-                batch = self._read(number, Samples(order, 0, len(rows)), False)
-            else:
-                gathers: list[Any] = [reader.gather_for_epoch(order) for reader in self._tensors]
-                batch = PendingBatch(number).fill(gathers, 0, len(rows), self._assemble)
-            return self.queue.offer(batch) if self._looks_ahead else batch
+            batch = self.columns.batch(self.maker, number, Samples(order, 0, len(rows)))
+            return self.maker.queue.offer(batch) if self._looks_ahead else batch
         except Exception as error:
             return error
 
@@ -84,32 +66,31 @@ class _Reader(ColumnSource):
 class NativeFeed(Feed):
     """With `num_workers=0` nothing is read ahead, as in PyTorch. Otherwise threads stand in for processes."""
 
-    def __init__(self, plan: Plan, layout: Layout, tasks: Tasks, seed: Seed, place: Placement) -> None:
-        self._plan = plan
+    def __init__(self, options: Options, row_map: RowMap, tasks: Tasks, seed: Seed, place: Placement) -> None:
+        self._options = options
         self._tasks = tasks
         self._place = place
-        self._positions = positions_of(seed, plan.share)
-        self._fetcher = Fetcher(Recipe.of(plan), seed)
-        self._settings = gather_settings(
-            None if plan.runtime is None else plan.runtime._engine,
-            getattr(plan.collate, "conversions", {}),
-            not isinstance(plan.samplers[-1], SequentialSampler),
-        )
-        self._depth = min(plan.lookahead, _MOST_AHEAD)
+        self._positions = positions_of(seed, options.share)
+        self._fetcher = BatchFetcher(Recipe.of(options), seed, WorkerPlace())
+        engine = None if options.runtime is None else options.runtime._engine
+        self._settings = batch_settings(engine, getattr(options.collate, "conversions", None))
+        self._depth = min(options.lookahead, _MOST_AHEAD)
         self._drawn: deque[Task] = deque()
         self._reads: deque[Read | Future[Read]] = deque()  # of the first tasks in `_drawn`
-        self._open(layout)
+        self._open(row_map)
         self._threads = None
-        if self._depth and self._reader and self._reader.blocks:
-            self._threads = ThreadPoolExecutor(min(plan.num_workers, self._depth), "aiotensor loader")
-        for _ in range(plan.lookahead):
+        if self._depth and self._reader and self._reader.columns.blocks:
+            self._threads = ThreadPool(min(options.num_workers, self._depth), "loader")
+        for _ in range(options.lookahead):
             self._draw()
         self._read_ahead(self._depth)
 
-    def _open(self, layout: Layout | None) -> None:
+    def _open(self, row_map: RowMap | None) -> None:
         self._reader = (
-            None if layout is None else _Reader(self._settings, layout, self._positions, self._depth)
+            None if row_map is None else _Reader(self._settings, row_map, self._positions, self._depth)
         )
+        if self._reader is not None:
+            self._reader.columns.begin_epoch(not isinstance(self._options.samplers[-1], SequentialSampler))
         self._reads.clear()
         self._count = 0  # of the reads, which the queue needs numbered without gaps
 
@@ -132,17 +113,17 @@ class NativeFeed(Feed):
             self._draw()
             if not self._drawn:
                 return None
-        if (reader := self._reader) is not None and reader.addresses != reader.layout.addresses():
-            reader.queue.close()
-            layout = native_layout(self._plan)
-            self._open(layout if layout and layout.length >= reader.layout.length else None)
+        if (reader := self._reader) is not None and reader.addresses != reader.row_map.addresses():
+            reader.maker.queue.close()
+            row_map = native_rows(self._options)
+            self._open(row_map if row_map and row_map.length >= reader.row_map.length else None)
         self._read_ahead(1)
         task = self._drawn[0]
         try:
             outcome = Outcome(task.number, self._finish(task, self._reads[0]))
         except Exception as error:
-            if isinstance(error, TimeoutError) and self._plan.timeout:
-                raise timed_out(self._plan.timeout, f"batch {task.number}") from None
+            if isinstance(error, TimeoutError) and self._options.timeout:
+                raise timed_out(self._options.timeout, f"batch {task.number}") from None
             outcome = Outcome(task.number, error=error)
         self._drawn.popleft()
         self._reads.popleft()
@@ -152,22 +133,18 @@ class NativeFeed(Feed):
         return outcome
 
     def _finish(self, task: Task, read: Read | Future[Read]) -> Any:
-        reader, timeout = self._reader, self._plan.timeout
+        reader, timeout = self._reader, self._options.timeout
         if isinstance(read, Future):
             read = read.result(timeout)
         if isinstance(read, Exception):
             raise read
         if read is not None and reader is not None:
-            batch = finish_batch(reader.queue, read, timeout)
-            if type(batch) is list or not reader.layout.has_tensors:
-                return self._place.pin(batch)
-            if len(batch) == reader.fields:  # or a conversion has added a named field, which a list refuses
-                return self._place.pin(list(batch.values()))
+            return self._place.pin(reader.maker.finish(read, timeout))
         return self._place(self._fetcher.fetch(task))
 
     def interrupt(self) -> None:
         if self._reader is not None:
-            self._reader.queue.close()
+            self._reader.maker.queue.close()
 
     def close(self) -> None:
         self.interrupt()

@@ -1,15 +1,16 @@
 """Batches that worker processes make. Tasks go to the workers in turn, as in PyTorch."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from aiotensor.data.generators import Snapshot
+from aiotensor.threads import ThreadPool
 from aiotensor.torch.feeds.base import Feed, Outcome, timed_out
-from aiotensor.torch.generators import Snapshot
-from aiotensor.torch.keys import Task, Tasks
+from aiotensor.torch.options import Options
+from aiotensor.torch.order import Task, Tasks
 from aiotensor.torch.placement import Placement, on_current_stream
-from aiotensor.torch.plan import Plan
-from aiotensor.torch.resume import Progress
+from aiotensor.torch.resume import Progress, WorkerPlace
 from aiotensor.torch.workers.pool import Pool, Reply
 
 
@@ -27,32 +28,39 @@ class ProcessFeed(Feed):
     """Which worker makes which batch decides the random numbers that it gets, so that must be PyTorch's."""
 
     def __init__(
-        self, plan: Plan, pool: Pool, tasks: Tasks, place: Placement, reports_to: Progress | None
+        self,
+        options: Options,
+        pool: Pool,
+        tasks: Tasks,
+        place: Placement,
+        reports_to: Progress | None,
+        turn: int,
     ) -> None:
-        """`reports_to` is told how the workers' generators stood, before any batch is given."""
-        self._plan = plan
+        """`reports_to` is told how the workers' generators stood at the start. Worker `turn` begins."""
+        self._options = options
         self._pool = pool
         self._tasks = tasks
         self._place = place
-        self._placer = ThreadPoolExecutor(1, "aiotensor placement") if place.is_needed else None
+        self._placer = ThreadPool(1, "placement") if place.is_needed else None
         self._slots: dict[int, _Slot] = {}  # by ticket, oldest first
-        self._active = set(range(plan.num_workers))  # those whose stream has not ended
-        self._turn = 0
+        self._active = set(range(options.num_workers))  # those whose stream has not ended
+        self._turn = turn
+        self._ended: dict[int, WorkerPlace] = {}
         self._asked: dict[int, int] = {}  # the workers that have yet to report their generators, by ticket
         self._reported: dict[int, Snapshot] = {}
         if reports_to is not None:
-            self._asked = {pool.submit(worker, None): worker for worker in range(plan.num_workers)}
+            self._asked = {pool.submit(worker, None): worker for worker in range(options.num_workers)}
         self._reports_to = reports_to
-        for _ in range(plan.lookahead):
+        for _ in range(options.lookahead):
             self._dispatch()
 
     def _dispatch(self) -> None:
         if not self._active or (task := self._tasks.next()) is None:
             return
-        count = self._plan.num_workers
+        count = self._options.num_workers
         turns = [worker for i in range(count) if (worker := (self._turn + i) % count) in self._active]
         worker = turns[0]
-        if not self._plan.in_order:
+        if not self._options.in_order:
             worker = min(turns, key=[slot.worker for slot in self._slots.values()].count)
         self._turn = worker + 1
         self._slots[self._pool.submit(worker, task)] = _Slot(task, worker)
@@ -73,7 +81,7 @@ class ProcessFeed(Feed):
         for ticket, slot in self._slots.items():
             if slot.reply is not None:
                 return ticket
-            if self._plan.in_order:
+            if self._options.in_order:
                 break
         return None
 
@@ -81,16 +89,17 @@ class ProcessFeed(Feed):
         while self._slots:
             while self._asked or (ticket := self._ready()) is None:
                 self._pool.check()
-                if not self._collect(self._plan.timeout):
+                if not self._collect(self._options.timeout):
                     self._pool.check()
                     slots = self._slots.values()
                     late = next((slot for slot in slots if slot.reply is None), next(iter(slots)))
                     what = f"batch {late.task.number} from {self._pool.describe(late.worker)}"
-                    raise timed_out(self._plan.timeout, what)
+                    raise timed_out(self._options.timeout, what)
             slot = self._slots.pop(ticket)
             assert slot.reply is not None
             if slot.reply.has_ended:
                 self._active.discard(slot.worker)
+                self._ended[slot.worker] = slot.reply.mark
             self._dispatch()
             if not slot.reply.has_ended:
                 return self._outcome(slot, slot.reply)
@@ -103,15 +112,18 @@ class ProcessFeed(Feed):
             return Outcome(slot.task.number, error=error, worker=slot.worker)
         if self._placer is not None:
             self._place_next(self._placer)
-        return Outcome(slot.task.number, batch, worker=slot.worker)
+        return Outcome(slot.task.number, batch, worker=slot.worker, mark=reply.mark)
 
-    def _place_next(self, placer: ThreadPoolExecutor) -> None:
+    def _place_next(self, placer: ThreadPool) -> None:
         """Have the next batch pinned or uploaded while the consumer works on this one."""
         self._collect(0)
         if (ticket := self._ready()) is not None:
             slot, place = self._slots[ticket], self._place
             if (reply := slot.reply) and not reply.has_ended and slot.placed is None:
                 slot.placed = placer.submit(on_current_stream(lambda: place(reply.open())))
+
+    def at_rest(self) -> list[WorkerPlace]:
+        return [] if self._active else [self._ended[worker] for worker in sorted(self._ended)]
 
     def interrupt(self) -> None:
         self._pool.interrupt()

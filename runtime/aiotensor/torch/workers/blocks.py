@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate_tensor_fn
 
 from aiotensor._native.ipc.mapping import Mapping
 from aiotensor.dtypes import Array
+from aiotensor.interop.torch_internals import collate_tensor_fn
 from aiotensor.ipc.shared_memory import ALIGNMENT, Arena, PeerArena, aligned
 from aiotensor.torch.workers import forks, pickling
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from aiotensor.interop.torch_internals import typed_storage, untyped_storage
 from aiotensor.torch.native import is_plain
 
 
@@ -27,8 +28,7 @@ def tensor_on(buffer: Any, dtype: torch.dtype, *geometry: Any) -> torch.Tensor:
 
 
 def _typed_storage_on(buffer: Any, dtype: torch.dtype) -> Any:
-    kind: Any = torch.TypedStorage
-    return kind(wrap_storage=storage_on(buffer), dtype=dtype, _internal=True)
+    return typed_storage(storage_on(buffer), dtype)
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> pickle.PickleBuffer:
@@ -51,8 +51,8 @@ class _Pickler(ForkingPickler):
             geometry = value.storage_offset(), tuple(value.shape), value.stride()
             return tensor_on, (_bytes_of(value.untyped_storage()), value.dtype, *geometry)
         # Sparse tensors, parameters and subclasses come down to storages.
-        if type(value) is torch.TypedStorage and value._untyped_storage.device.type == "cpu":
-            return _typed_storage_on, (_bytes_of(value._untyped_storage), value.dtype)
+        if type(value) is torch.TypedStorage and untyped_storage(value).device.type == "cpu":
+            return _typed_storage_on, (_bytes_of(untyped_storage(value)), value.dtype)
         if type(value) is torch.UntypedStorage and value.device.type == "cpu":
             return storage_on, (_bytes_of(value),)
         if type(value) is np.ndarray and not value.flags.writeable:

@@ -13,15 +13,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from aiotensor.data.drivers.base import GRACE
 from aiotensor.errors import ClosedError, add_note
 from aiotensor.ipc.shared_memory import create_memory
+from aiotensor.threads import GRACE
 from aiotensor.torch.fetch import Recipe
-from aiotensor.torch.keys import Task
-from aiotensor.torch.plan import Plan, process_share
+from aiotensor.torch.options import Options
+from aiotensor.torch.order import Task
 from aiotensor.torch.workers import forks, pickling
 from aiotensor.torch.workers.blocks import Unpacker
-from aiotensor.torch.workers.worker import LENGTH, BeginPass, Failure, Setup, frame, serve
+from aiotensor.torch.workers.worker import LENGTH, BeginPass, Setup, WorkerFailure, frame, serve
 
 _LONGEST_POLL = 86_400  # seconds; poll() takes an int of milliseconds
 
@@ -29,6 +29,7 @@ _LONGEST_POLL = 86_400  # seconds; poll() takes an int of milliseconds
 class Reply(NamedTuple):
     ticket: int
     load: Callable[[], Any] | None
+    mark: Any  # of the worker's dataset after the batch; or if its stream has ended, a WorkerPlace
 
     @property
     def has_ended(self) -> bool:
@@ -38,7 +39,7 @@ class Reply(NamedTuple):
     def open(self) -> Any:
         """The batch. If the worker raised an exception, this raises its like, with the traceback as text."""
         assert self.load is not None
-        if isinstance(batch := self.load(), Failure):
+        if isinstance(batch := self.load(), WorkerFailure):
             batch.error.reraise()
         return batch
 
@@ -100,15 +101,15 @@ class _Child:
         while len(unread) >= LENGTH.size and len(unread) >= (
             end := LENGTH.size + LENGTH.unpack_from(unread)[0]
         ):
-            ticket, parcel = pickle.loads(unread[LENGTH.size : end])
+            ticket, parcel, mark = pickle.loads(unread[LENGTH.size : end])
             del unread[:end]
-            replies.append(Reply(ticket, parcel and self._memory.claim(parcel)))
+            replies.append(Reply(ticket, parcel and self._memory.claim(parcel), mark))
         return replies
 
     def describe(self) -> str:
         return f"worker {self.number} (pid {self.process.pid})"
 
-    def obituary(self) -> str:
+    def exit_message(self) -> str:
         self.process.join(GRACE)
         code = self.process.exitcode
         if code is None or code >= 0:
@@ -151,7 +152,7 @@ def _end_all(children: list[_Child], owner: int) -> None:
 class Pool:
     """A loader's worker processes. They end when it is closed or dropped, and with this process."""
 
-    def __init__(self, plan: Plan, first_pass: BeginPass) -> None:
+    def __init__(self, options: Options, first_pass: BeginPass) -> None:
         self._children: list[_Child] = []
         self._tickets = itertools.count()
         self._death: str | None = None
@@ -159,17 +160,17 @@ class Pool:
         self._owner = os.getpid()
         self._end = weakref.finalize(self, _end_all, self._children, self._owner)
         try:
-            for number in range(plan.num_workers):
-                worker = number, plan.num_workers
-                setup = Setup(Recipe.of(plan), plan.worker_init, worker, process_share(), first_pass)
-                self._children.append(_Child(plan.context, setup))
+            for number in range(options.num_workers):
+                worker = number, options.num_workers
+                setup = Setup(Recipe.of(options), options.worker_init, worker, first_pass)
+                self._children.append(_Child(options.context, setup))
         except BaseException:
             self.close()
             raise
 
-    def can_serve(self, plan: Plan) -> bool:
+    def can_serve(self, options: Options) -> bool:
         """Whether the workers are all there for another pass."""
-        is_whole = len(self._children) == plan.num_workers and not any(c.is_gone for c in self._children)
+        is_whole = len(self._children) == options.num_workers and not any(c.is_gone for c in self._children)
         return is_whole and not self._is_interrupted and os.getpid() == self._owner
 
     def begin_pass(self, message: BeginPass) -> None:
@@ -191,7 +192,7 @@ class Pool:
         if self._is_interrupted:
             raise ClosedError("DataLoader: the iterator was closed")
         if gone := [child for child in self._children if child.is_gone]:
-            self._death = gone[0].obituary()
+            self._death = gone[0].exit_message()
             self.close()
         if self._death is not None:
             raise RuntimeError(self._death)

@@ -14,20 +14,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset
-from torch.utils.data._utils import collate, worker
 
-from aiotensor.torch import datapipes
-from aiotensor.torch.fetch import Fetcher, Recipe, StreamEnded
-from aiotensor.torch.generators import Generators, Snapshot
-from aiotensor.torch.keys import Task
-from aiotensor.torch.resume import Seed
+from aiotensor.data.generators import Generators, Snapshot
+from aiotensor.interop import torch_internals
+from aiotensor.torch.fetch import BatchFetcher, Recipe, StreamEnded
+from aiotensor.torch.order import Task
+from aiotensor.torch.resume import Seed, WorkerPlace
 from aiotensor.torch.workers import forks
 from aiotensor.torch.workers.blocks import Packer, Parcel
 
 # Each message on the socket is its length and then a pickle. The parent sends a `BeginPass`, or a ticket and
-# a `Task`. The worker answers each task with its ticket and a `Parcel`, or None if its stream has ended.
+# a `Task`. The worker answers with the ticket, a `Parcel` (None if its stream has ended) and a mark.
 LENGTH = struct.Struct("=Q")
 
 
@@ -37,11 +35,10 @@ def frame(pickled: Any) -> bytes:
 
 class BeginPass(NamedTuple):
     seed: Seed
-    shared_seed: int | None
-    generators: Sequence[Snapshot] = ()  # of each worker, if a saved pass begins again
+    places: Sequence[WorkerPlace]  # of each worker
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     """Stands in a parcel in place of a batch."""
 
     error: Any  # PyTorch's ExceptionWrapper, which has the type and the text of the traceback
@@ -51,7 +48,6 @@ class Setup(NamedTuple):
     recipe: Recipe
     init: Callable[[int], None] | None
     worker: tuple[int, int]  # its number, and of how many
-    process: tuple[int, int]  # the parent's rank, and the world size
     first_pass: BeginPass
 
 
@@ -90,21 +86,17 @@ class _Worker:
     def __init__(self, setup: Setup, packer: Packer) -> None:
         self._setup = setup
         self._packer = packer
-        self._fetcher: Fetcher | None = None
-        self._failure: Failure | None = None  # of setting up, which every task is answered with
+        self._fetcher: BatchFetcher | None = None
+        self._failure: WorkerFailure | None = None  # of setting up, which every task is answered with
         self._is_set_up = False
         self._at_start: Snapshot = {}  # the generators, as this pass began
         dataset, (number, count), base = setup.recipe.dataset, setup.worker, setup.first_pass.seed.base
         torch.set_num_threads(1)
         _seed_generators(setup.first_pass.seed, number)
-        worker._worker_info = worker.WorkerInfo(
-            id=number, num_workers=count, seed=base + number, dataset=dataset
-        )
-        if collate.default_collate_fn_map.get(torch.Tensor) is collate.collate_tensor_fn:
-            collate.default_collate_fn_map[torch.Tensor] = packer.stack
+        torch_internals.become_worker(number, count, base + number, dataset)
+        if torch_internals.collates_tensors_as_usual():
+            torch_internals.collate_functions[torch.Tensor] = packer.stack
         try:
-            datapipes.apply_shared_seed(dataset, setup.first_pass.shared_seed)
-            datapipes.shard(dataset, setup.process, setup.worker)
             if setup.init is not None:
                 setup.init(number)
             self._is_set_up = True
@@ -113,44 +105,42 @@ class _Worker:
             self._failure = self._caught()
 
     def _open(self, message: BeginPass) -> None:
-        recipe, number = self._setup.recipe, self._setup.worker[0]
+        recipe, place = self._setup.recipe, message.places[self._setup.worker[0]]
         if isinstance(recipe.dataset, IterableDataset):
             generators = Generators({"dataset": recipe.dataset})
-            if message.generators:
-                generators.restore(message.generators[number])
+            generators.restore(place.generators)
             self._at_start = generators.snapshot()
-        self._fetcher, self._failure = Fetcher(recipe, message.seed, self._setup.worker), None
+        self._fetcher, self._failure = BatchFetcher(recipe, message.seed, place, self._setup.worker), None
 
-    def _caught(self) -> Failure:
-        wrap: Any = ExceptionWrapper
-        error = wrap(where=f"in DataLoader worker process {self._setup.worker[0]}")
+    def _caught(self) -> WorkerFailure:
+        error = torch_internals.wrap_exception(f"in DataLoader worker process {self._setup.worker[0]}")
         try:
             pickle.dumps(error)
         except Exception:  # its class is local to a function
             error.exc_type = RuntimeError
-        return Failure(error)
+        return WorkerFailure(error)
 
     def begin_pass(self, message: BeginPass) -> None:
         if not self._is_set_up:
             return
         try:
-            datapipes.apply_shared_seed(self._setup.recipe.dataset, message.shared_seed)
             self._open(message)
         except Exception:
             self._failure = self._caught()
 
-    def answer(self, task: Task | None) -> Parcel | None:
+    def answer(self, task: Task | None) -> tuple[Parcel | None, Any]:
         if task is None:
-            return self._packer.pack(lambda: self._at_start)
+            return self._packer.pack(lambda: self._at_start), None
         failure = self._failure
         if failure is None and self._fetcher is not None:
             try:
-                return self._packer.pack(partial(self._fetcher.fetch, task))
+                return self._packer.pack(partial(self._fetcher.fetch, task)), self._fetcher.mark
             except StreamEnded:
-                return None
+                generators = Generators({"dataset": self._setup.recipe.dataset})
+                return None, WorkerPlace(0, self._fetcher.mark, generators.snapshot())
             except Exception:
                 failure = self._caught()
-        return self._packer.pack(lambda: failure)
+        return self._packer.pack(lambda: failure), None
 
 
 def serve(setup: Setup, link: socket.socket, lifeline: socket.socket) -> None:
@@ -172,7 +162,7 @@ def serve(setup: Setup, link: socket.socket, lifeline: socket.socket) -> None:
                 state.begin_pass(message)
             else:
                 ticket, task = message
-                link.sendall(frame(pickle.dumps((ticket, state.answer(task)))), socket.MSG_NOSIGNAL)
+                link.sendall(frame(pickle.dumps((ticket, *state.answer(task)))), socket.MSG_NOSIGNAL)
 
 
 def _read(link: socket.socket, nbytes: int) -> bytearray:

@@ -1,0 +1,75 @@
+"""Reads the headers of one tar file, without the GIL."""
+
+import logging
+import os
+
+import numpy as np
+
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from libc.stdint cimport int64_t, uint64_t
+from libcpp.string cimport string
+from libcpp.vector cimport vector
+
+from aiotensor.errors import FormatError
+
+
+cdef extern from "io/tar.h" namespace "io::tar" nogil:
+    enum Outcome:
+        WHOLE
+        READ_ERROR
+        BAD_HEADER
+        CUT_SHORT
+        SPARSE
+
+    const int64_t NOT_A_LABEL
+    const size_t ENDING_LIMIT "io::tar::MOST_ENDINGS"
+
+    cppclass Member:
+        pass
+
+    cppclass Index:
+        vector[Member] members
+        string keys
+        vector[string] endings
+        uint64_t position
+        bint has_end
+        int error
+
+    Outcome scan(int descriptor, uint64_t file_size, Index* index) except +
+
+NO_LABEL = NOT_A_LABEL
+MOST_ENDINGS = ENDING_LIMIT
+cdef object FOUND = np.dtype(
+    [("offset", "u8"), ("size", "u8"), ("label", "i8")]
+    + [(name, "u4") for name in ("fingerprint", "sample", "ending", "unused")]
+)
+
+
+def index_tar(int descriptor, uint64_t size, str path not None):
+    """An array of its members, as tar.h lays them out; its keys, each followed by a zero; and its endings."""
+    cdef Index index
+    cdef Outcome outcome
+    with nogil:
+        outcome = scan(descriptor, size, &index)
+    if outcome == READ_ERROR and index.error > 0:
+        raise OSError(index.error, os.strerror(index.error), path)
+    if outcome == SPARSE:
+        raise FormatError(f"TarShards: {path} has a sparse member; make it again without tar's --sparse")
+    if outcome == BAD_HEADER:
+        raise FormatError(
+            f"TarShards: {path} is damaged, or is not a tar file: there is no valid header at byte "
+            f"{index.position}. Copy it again, or leave it out"
+        )
+    if outcome != WHOLE:
+        raise FormatError(
+            f"TarShards: {path} is truncated: it ends at byte {size}, inside the member at byte "
+            f"{index.position}. Copy it again, or leave it out"
+        )
+    # A writer that was never closed leaves no marker, and other programs accept that.
+    if not index.has_end and index.endings.size() <= ENDING_LIMIT:
+        logging.getLogger("aiotensor").warning(
+            "TarShards: %s has no end-of-archive marker, so it may have lost its last samples", path
+        )
+    cdef size_t nbytes = index.members.size() * sizeof(Member)
+    members = PyBytes_FromStringAndSize(<const char*>index.members.data(), nbytes)
+    return np.frombuffer(members, FOUND), <bytes>index.keys, [os.fsdecode(<bytes>e) for e in index.endings]

@@ -1,0 +1,91 @@
+"""Gives a sample the values that it was returned with, whatever its dataset does next.
+
+A dataset may refill one buffer for every sample, and a sample is read some batches later. So each part that
+the dataset can still reach is copied as it arrives. A part that is new, as most large ones are, is not.
+"""
+
+import array
+import sys
+from collections import UserDict
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from aiotensor import array_sources, trees
+from aiotensor._native.bindings.dlpack import copy_if_small
+from aiotensor._native.loader.detaching import Detacher
+from aiotensor.dtypes import Array, DType, Element, from_dlpack_element
+from aiotensor.events import WaitEvent
+from aiotensor.interop.torch_storage import check_array, guard_of_tensor
+from aiotensor.tensor import Tensor
+
+_SMALL = 64 << 10  # bytes that take less time to copy than it takes to learn who else has them
+
+
+class PendingArray(np.ndarray[Any, Any]):
+    """Stands for a tensor of a sample. It has the values once `event` has ended."""
+
+    event: WaitEvent[Array]
+
+
+@cache
+def _dtype_of(element: Element) -> DType | None:
+    try:
+        dtype = from_dlpack_element("DataLoader", element)
+    except TypeError:
+        return None
+    return None if dtype.kind == "c" else dtype  # a lazy conjugate has a sign that is not in its bytes
+
+
+class Detaching:
+    """With `unpacks`, no code of the user's will see the samples, so any array may become one of NumPy's.
+
+    Our own tensors then leave the pool too. If they waited there ahead of their batch, they could hold the
+    memory that it needs.
+    """
+
+    def __init__(self, unpacks: bool) -> None:
+        self._unpacks = unpacks
+        self.has_pending = False
+
+    def detacher(self) -> Detacher:
+        """For one thread or task."""
+        return Detacher(self._detach)
+
+    def _detach(self, detacher: Detacher, value: Any, is_shared: bool, in_list: bool, depth: int) -> Any:
+        torch: Any = sys.modules.get("torch")
+        if torch is not None and type(value) is torch.Tensor:
+            return self._detach_tensor(torch, value, is_shared, in_list)
+        if isinstance(value, np.ndarray):
+            check_array("DataLoader", value)
+            return value.copy(order="K") if array_sources.can_change(value, value) else value
+        if isinstance(value, Tensor) and self._unpacks:
+            pending = np.empty(value.shape, value.dtype).view(PendingArray)
+            pending.event = value.numpy(pending.view(np.ndarray))
+            self.has_pending = True
+            return pending
+        if isinstance(value, bytearray | array.array):
+            return value[:] if is_shared else value
+        if isinstance(value, memoryview) and not value.readonly:
+            return np.array(value).data
+        if isinstance(value, dict | UserDict) or (self._unpacks and isinstance(value, Mapping)):
+            return trees.rebuilt(value, detacher.detach(dict(value), True, in_list, depth + 1))
+        if isinstance(value, tuple) and hasattr(value, "_make"):
+            return trees.rebuilt(value, detacher.detach(tuple(value), True, in_list, depth + 1))
+        return value
+
+    def _detach_tensor(self, torch: Any, tensor: Any, is_shared: bool, in_list: bool) -> Any:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return tensor
+        may_unpack = self._unpacks and not in_list and tensor.is_cpu and not tensor.is_neg()
+        if may_unpack and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None:
+            return copy
+        if not is_shared and tensor.nbytes > _SMALL:
+            from aiotensor.interop.torch_internals import shares_storage
+
+            if not shares_storage(tensor):
+                return tensor
+        guard_of_tensor("DataLoader", tensor)  # it raises if the storage is too small for the shape
+        return tensor.clone()

@@ -1,0 +1,104 @@
+"""What a conversion implements, and the conversions of all of a batch's fields."""
+
+import functools
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from aiotensor.batches.rows import Field, Reordered, Rows
+
+
+class Conversion(ABC):
+    """What native workers do to each sample of a field while they write it into a batch."""
+
+    _arguments: dict[str, Any]  # of the constructor, in its order, as plain values
+    _is_random = False
+    _like: Any = None  # the field whose random draws it shares; False for none; None if that was not said
+
+    @abstractmethod
+    def _bind(self, field: Field, rows: Rows) -> Rows | None:
+        """`rows`, converted; or None for a form that it does not take. All take `Dense` and `Listed`.
+
+        It raises at once if it cannot apply to these rows.
+        """
+
+    @property
+    def _follows(self) -> bool:
+        return self._like is not None and self._like is not False
+
+    def _given(self) -> tuple[Any, dict[str, Any]]:
+        """The first argument, and those of the others that are not the defaults."""
+        parameters = inspect.signature(type(self)).parameters
+        (_, first), *others = self._arguments.items()
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        return first, {name: value for name, value in others if value != defaults[name]}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        first, others = self._given()
+        return functools.partial(type(self), **others), (first,)
+
+    def __repr__(self) -> str:
+        first, others = self._given()
+        return f"{type(self).__name__}({first!r}{''.join(f', {k}={v!r}' for k, v in others.items())})"
+
+
+Chain: TypeAlias = Conversion | Sequence[Conversion]
+ConvertArgument: TypeAlias = Mapping[Any, Chain] | Chain | None
+
+
+class Conversions:
+    """A `convert=` argument: for each field that it names, conversions that apply one after another."""
+
+    def __init__(self, operation: str, given: ConvertArgument) -> None:
+        self._operation = operation
+        self.chains: dict[Hashable, Sequence[Conversion]] = {}
+        by_field = given if isinstance(given, Mapping) else {} if given is None else {None: given}
+        for field, chain in by_field.items():
+            self.chains[field] = steps = tuple(chain) if isinstance(chain, list | tuple) else (chain,)
+            if not steps or not all(isinstance(step, Conversion) for step in steps):
+                raise TypeError(
+                    f"{operation}: convert must map field names to at.Convert, at.Image or at.Pad, or to "
+                    f"lists of those, got {given!r:.200}"
+                )
+        self.leaders = {field: self._leader_of(field) for field in self.chains}
+        self._random = [
+            f for f, leader in self.leaders.items() if leader == f and self.chains[f][0]._is_random
+        ]
+
+    def _leader_of(self, field: Hashable) -> Hashable:
+        """The field whose random draws `field` has."""
+        if not self.chains[field][0]._follows:
+            return field
+        like: Hashable = self.chains[field][0]._like
+        if like not in self.chains or self.chains[like][0]._follows:
+            raise ValueError(
+                f"{self._operation}: the conversion of {field!r} has like={like!r}, which must name another "
+                f"field of convert, whose own conversion follows none; those are {list(self.chains)}"
+            )
+        return like
+
+    def bind(self, field: Field, rows: Rows) -> Rows:
+        for conversion in self.chains.get(field.name, ()):
+            rows = rows.converted(field, conversion)
+        leader = self.leaders.get(field.name)
+        draw = self._random.index(leader) if field.name in self.chains and leader in self._random else 0
+        return Reordered(rows, lambda order: order.redrawn(draw)) if draw else rows
+
+    def check(self, origins: Mapping[Hashable, Hashable]) -> None:
+        """`origins` has each field that can be converted, with something that is equal for the same data."""
+        for field in self.chains:
+            if field not in origins:
+                named = "no field, as convert={field: conversion} would" if field is None else repr(field)
+                raise ValueError(
+                    f"{self._operation}: convert names {named}, but the numeric fields are {list(origins)}"
+                )
+        # Of two columns, one may be the other's mask or depth map, or they may have nothing in common.
+        unsaid = [field for field in self._random if self.chains[field][0]._like is None]
+        for field in unsaid:
+            if origins[field] != origins[unsaid[0]]:
+                raise ValueError(
+                    f"{self._operation}: {unsaid[0]!r} and {field!r} are both cropped or flipped at random. "
+                    f"Give the conversion of {field!r} like={unsaid[0]!r} for the same crops, or like=False "
+                    "for its own"
+                )

@@ -1,0 +1,1 @@
+"""`Image`: decoding, cropping, resizing and normalising."""

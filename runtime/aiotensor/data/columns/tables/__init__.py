@@ -1,0 +1,1 @@
+"""Parquet and Arrow files, data frames, and Hugging Face datasets."""
