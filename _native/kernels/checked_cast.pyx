@@ -18,7 +18,8 @@ cdef extern from * nogil:
     #include <cstring>
 
     // Compared as integers, so that the loop is vectorised. Infinity and NaN count as larger.
-    __attribute__((optimize("O3"))) static bool has_larger_float(const char* source, size_t count, float most) {
+    __attribute__((optimize("O3")))
+    static bool has_larger_float(const char* source, size_t count, float most) {
         int32_t limit, bits, found = 0;
         memcpy(&limit, &most, 4);
         for (size_t i = 0; i < count; i++) {
@@ -103,7 +104,8 @@ cdef void check_floats(const Cast* cast, const char* source, size_t count, Misfi
         if cast.check == WHOLE_NUMBER:
             fits = cast.low <= values[i] < cast.high and values[i] == floor(values[i])
         else:
-            fits = not (values[i] < cast.low or values[i] > cast.high) or cast.has_infinity and isinf(values[i])
+            fits = not (values[i] < cast.low or values[i] > cast.high)
+            fits |= cast.has_infinity and isinf(values[i])
         if not fits:
             snprintf(misfit.shown, sizeof(misfit.shown), "%.9g", values[i])
             return

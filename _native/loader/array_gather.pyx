@@ -39,14 +39,16 @@ cdef void write_part(Writer* writer, size_t row, size_t count) noexcept nogil:
     cdef const Shard* shard = writer.found.shards[row]
     cdef size_t source_size = element_size(format.source_type)
     cdef size_t piece, first = writer.first, stop = writer.first + count
+    cdef size_t before = writer.found.firsts[row] * format.length  # the elements of earlier rows
+    cdef const char* source = writer.found.data[row] + first * source_size
     cdef char* target = writer.target
     cdef double tile[TILE >> 3]
     if shard.layout == NULL:
-        gather_part(target, format, writer.found.data[row] + first * source_size, first, count, writer.streaming)
+        gather_part(target, format, source, first, count, writer.streaming)
         return
     while first < stop:
         piece = min(stop - first, TILE // source_size)
-        pack(<char*>tile, format.source_type, shard.layout, writer.found.firsts[row] * format.length + first, piece)
+        pack(<char*>tile, format.source_type, shard.layout, before + first, piece)
         gather_part(target, format, <char*>tile, first, piece, False)
         target += piece * element_size(format.target_type)
         first += piece

@@ -41,7 +41,7 @@ cdef Failure* run_converting(
         if failure != NULL:
             return failure
         if converting.format != NULL:
-            gather_part(target, converting.format, written.data(), position * elements, piece * elements, False)
+            gather_part(target, converting.format, written.data(), position * elements, piece * elements, 0)
         else:
             run_cast(&converting.cast, target, written.data(), piece * elements, &misfit)
         if misfit.shown[0]:

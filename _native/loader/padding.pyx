@@ -92,7 +92,8 @@ cdef void copy_elements(Writer* writer, size_t row, char* target, size_t first, 
     if shard.layout == NULL:
         run_cast(cast, target, writer.found.data[row] + first * source_size, count, &writer.misfit)
         return
-    first += writer.found.firsts[row] * (1 if shard.offsets else shard.row_items) * writer.padding.item_elements
+    cdef size_t first_item = writer.found.firsts[row] * (1 if shard.offsets else shard.row_items)
+    first += first_item * writer.padding.item_elements
     while count:
         step = min(count, TILE // source_size)
         pack(<char*>tile, shard.type, shard.layout, first, step)

@@ -215,7 +215,7 @@ cdef class PrefetchQueue:
         return self.top_up()
 
     cdef View first_unready(self):
-        """Of the taken batch's views. It first does what work it can itself, which is quicker than sleeping."""
+        """Of the taken batch's views. It first does what work it can, which is quicker than sleeping."""
         cdef View view
         cdef bint ready
         drain_releases()
