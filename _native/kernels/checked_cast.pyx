@@ -103,9 +103,10 @@ cdef void check_floats(const Cast* cast, const char* source, size_t count, Misfi
     for i in range(count):
         if cast.check == WHOLE_NUMBER:
             fits = cast.low <= values[i] < cast.high and values[i] == floor(values[i])
+        elif isinf(values[i]):
+            fits = cast.has_infinity
         else:
             fits = not (values[i] < cast.low or values[i] > cast.high)
-            fits |= cast.has_infinity and isinf(values[i])
         if not fits:
             snprintf(misfit.shown, sizeof(misfit.shown), "%.9g", values[i])
             return
