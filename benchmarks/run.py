@@ -28,6 +28,7 @@ BENCHMARKS = {
     "checkpoint": "Checkpoints",
     "serving": "Serving",
     "text_serving": "Serving text",
+    "offloading": "Offloading",
     "copies": "Copies",
     "views": "Views",
     "allocation": "Allocation",
@@ -37,7 +38,16 @@ BENCHMARKS = {
     "stalls": "Stalls of the loop",
     "scaling": "Many pending operations",
 }
-WHOLE_JOBS = ("images", "tables", "torch_loader", "loader_peers", "checkpoint", "serving", "text_serving")
+WHOLE_JOBS = (
+    "images",
+    "tables",
+    "torch_loader",
+    "loader_peers",
+    "checkpoint",
+    "serving",
+    "text_serving",
+    "offloading",
+)
 PEERS = ("numpy", "uvloop", "torch", "pillow", "tensorstore", "pyarrow", "safetensors", "spdl", "grain")
 
 

@@ -45,7 +45,12 @@ def test_the_readme_trains_a_model_and_then_serves_it(tmp_path):
     assert answers == [answers[0]] * 20 + [answers[-1]] * 20
 
 
-@pytest.mark.parametrize("name", SNIPPETS)
+def marked(name):
+    downloads = re.search(r'from_pretrained\("[\w-]+/', SNIPPETS[name])
+    return pytest.param(name, marks=[pytest.mark.slow] if downloads else [])
+
+
+@pytest.mark.parametrize("name", [marked(name) for name in SNIPPETS])
 def test_a_snippet_runs(name, tmp_path):
     if re.search(r"^(import|from) torch", SNIPPETS[name], re.M):
         pytest.importorskip("torch")

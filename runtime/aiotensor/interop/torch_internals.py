@@ -1,6 +1,7 @@
 """Every private name of PyTorch's that aiotensor uses. Importing this imports PyTorch."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -33,6 +34,20 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
 def untyped_storage(storage: Any) -> Any:
     """`storage.untyped()`, without its warning."""
     return storage._untyped_storage
+
+
+def plain_tensors() -> AbstractContextManager[None]:
+    """A block in which a subclass's `__torch_function__` is not called, on this thread."""
+    block: AbstractContextManager[None] = _C.DisableTorchFunctionSubclass()
+    return block
+
+
+def mark_as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` hold for a subclass of Tensor, or take that back."""
+    if is_parameter:
+        vars(tensor)["_is_param"] = True
+    else:
+        vars(tensor).pop("_is_param", None)
 
 
 def is_profiling() -> bool:

@@ -1,6 +1,7 @@
-"""PyTorch's `DataLoader`, with the same arguments and the same batches. Importing this imports PyTorch."""
+"""PyTorch's `DataLoader`, with the same batches, and `Offload`. Importing this imports PyTorch."""
 
 from aiotensor.torch.columns import ColumnDataset
 from aiotensor.torch.loader import DataLoader
+from aiotensor.torch.offload import Offload, OffloadStats
 
-__all__ = ["ColumnDataset", "DataLoader"]
+__all__ = ["ColumnDataset", "DataLoader", "Offload", "OffloadStats"]
