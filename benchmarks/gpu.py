@@ -1,4 +1,4 @@
-"""Transfers, kernels and whole jobs on "cuda:0", beside PyTorch in the same process. It needs a real GPU."""
+"""Transfers, kernels and a loader on "cuda:0", beside PyTorch in the same process. It needs a real GPU."""
 
 import asyncio
 import itertools

@@ -2,10 +2,15 @@
 
 import contextlib
 import importlib
+import io
+import os
+import subprocess
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 
@@ -13,6 +18,7 @@ import aiotensor as at
 from tests.conftest import DEVICES
 from tests.devices import dry_run
 
+ROOT = Path(__file__).parents[2]
 CYCLES = 20_000_000  # about 10 ms, by which the card lags behind the host
 PIXELS = np.random.default_rng(0).integers(256, size=(512, 3, 32, 32), dtype=np.uint8)
 BATCH_BYTES = 32 * PIXELS[0].size * 4
@@ -141,7 +147,7 @@ def test_a_tensor_on_another_card_than_the_current_one_is_taken(make_runtime):
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument")
 @pytest.mark.parametrize("device", ["dry-run"], indirect=True)
 def test_the_gpu_benchmark_runs_through(device, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     gpu, harness = importlib.import_module("gpu"), importlib.import_module("harness")
     sizes = {"LARGE": 16 << 20, "SIDE": 16, "IMAGES": 8, "BATCH_SIZE": 4, "LOADER_WORKERS": 0, "REPEATS": 2}
     changes = sizes | {"DEVICE": "cpu", "race": lambda trials, rounds=2: harness.race(trials, 2)}
@@ -153,3 +159,42 @@ def test_the_gpu_benchmark_runs_through(device, monkeypatch):
             return [str(row) async for row in gpu.measure_on(rt)]
 
     assert len(at.run(measure())) == 9
+
+
+@pytest.mark.filterwarnings("ignore:'pin_memory' argument", "ignore:.*CUDA is not available")
+@pytest.mark.parametrize("device", ["dry-run"], indirect=True)
+def test_the_gpu_jobs_run_through(device, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    jobs, jpeg = importlib.import_module("gpu_jobs"), io.BytesIO()
+    PIL.Image.new("RGB", (64, 48), "teal").save(jpeg, "JPEG")
+    sizes = {"IMAGES": 2, "BATCH_SIZE": 2, "LOADER_WORKERS": 0, "CHANNELS": 16, "CHECKPOINT_BYTES": 1 << 20}
+    sizes |= {"DEPTH": 4, "WIDTH": 64, "PREFILL": (1, 4)}
+    for name, value in (sizes | {"DEVICE": "cpu"}).items():
+        monkeypatch.setattr(jobs, name, value)
+    monkeypatch.setattr("harness.gc", mock.Mock())  # its collections would take most of the time
+    monkeypatch.setattr(jobs, "find_jpegs", lambda: ([jpeg.getvalue()], "one JPEG"))
+
+    async def measure():
+        async with at.Runtime("emulated") as rt:
+            return [str(row) async for row in jobs.measure_on(rt)]
+
+    assert len(at.run(measure())) == 6
+
+
+@pytest.mark.parametrize(
+    ("started_at", "failing", "outcomes"),
+    [
+        (0, "nothing", ["passed"] * 5),
+        (0, "tests/devices tests/offload", ["passed", "FAILED", "passed", "passed", "passed"]),
+        (340, "nothing", ["passed", "OUT", "OUT", "passed", "passed"]),
+        (0, "setup.py", ["FAILED"]),
+    ],
+)
+def test_gpu_check_goes_on_after_any_stage_but_the_build(tmp_path, started_at, failing, outcomes):
+    python = tmp_path / "python"
+    python.write_text(f'#!/bin/sh\ncase "$*" in *"{failing}"*) exit 1;; esac\n')
+    python.chmod(0o755)
+    clock = os.environ | {"SECONDS": str(started_at)}
+    done = subprocess.run([ROOT / ".ci/gpu-check", python], capture_output=True, text=True, env=clock)
+    assert [line.split()[0] for line in done.stdout.rpartition("\n\n")[2].splitlines()] == outcomes
+    assert done.returncode == (set(outcomes) != {"passed"})
