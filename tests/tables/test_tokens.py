@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -73,6 +74,9 @@ TOKENS = np.arange(100, dtype=np.uint16)
         ("t.bin", llmc(TOKENS)[:10], "truncated"),
         ("t.bin", llmc(TOKENS).replace(b"\1\0\0\0", b"\3\0\0\0", 1), "unknown version 3"),
         ("t.bin", b"version https://git-lfs.github.com/spec/v1\n\n", "git lfs pull"),
+        ("t.bin", struct.pack("<i", 20240522) + llmc(TOKENS)[4:], "evaluation.* not tokens"),
+        ("t.bin", raw(TOKENS.astype("u4") * 2500), "wider than uint16.*dtype="),
+        ("t.bin", raw(TOKENS.astype("i8") % 65), "wider than uint16.*dtype="),
         ("t.npy", npy(TOKENS)[:-2], "truncated"),
         ("t.npy", npy(TOKENS.reshape(4, 25)), "not flat"),
         ("t.npy", npy(TOKENS / 2), "ids are integers"),
@@ -87,6 +91,27 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(at.FormatError, match=f"{name}.*{message}"):
         at.Tokens(tmp_path / name, 2)
+
+
+def test_ids_that_only_might_be_wider_are_read_as_uint16(rt, tmp_path):
+    small_vocabulary = np.random.default_rng(0).integers(0, 4, 100, np.uint16)
+    for tokens, dtype in (small_vocabulary, None), (0 * TOKENS, None), (TOKENS * (TOKENS % 2), "uint16"):
+        (tmp_path / "t.bin").write_bytes(raw(tokens))
+        assert rows(rt, at.Tokens(tmp_path / "t.bin", 100, dtype)) == [tokens.tolist()]
+
+
+def test_megatrons_index_gives_the_dtype_and_the_size(rt, tmp_path):
+    ids = np.arange(128_000, 128_006, dtype="<i4")
+    ids.tofile(path := tmp_path / "text.bin")
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 4, 2, 3)
+    (tmp_path / "text.idx").write_bytes(header + struct.pack("<2i2q3q", 4, 2, 0, 16, 0, 1, 2))
+    for dtype in (None, "uint16", "uint32"):
+        assert rows(rt, at.Tokens(path, 6, dtype)) == [ids.tolist()]
+    with pytest.raises(ValueError, match="holds int32"):
+        at.Tokens(path, 2, "int64")
+    ids[:4].tofile(path)
+    with pytest.raises(at.FormatError, match="has 24 bytes, but its size is 16"):
+        at.Tokens(path, 2)
 
 
 def test_wrong_arguments_say_what_to_do(tmp_path):

@@ -19,6 +19,14 @@ from aiotensor.stores.paths import Paths, as_paths
 # llm.c's header is 256 int32: a magic number, a version and the count of tokens, then zeros.
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_LLMC_MAGIC_NUMBERS = range(20240101, 20250101)  # each of its formats has the date that it was made
+
+# Megatron's .idx begins with a signature, a version, a code for the dtype, and the counts of sequences and of
+# documents. Then come an int32 length and an int64 offset for each sequence, and an int64 for each document.
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+_START_BYTES = 8192  # of a file, from which its kind is told
 
 
 class _Contents(NamedTuple):
@@ -34,14 +42,15 @@ class Tokens(ArrayColumn):
     window are left out. Batches have the files' dtype; `Convert("int64")` widens them on the way.
 
     Args:
-        paths: A path, a glob or a list of paths. A file is raw ids, a one-dimensional `.npy` array, or has
-            llm.c's header.
+        paths: A path, a glob or a list of paths. A file is raw ids, a one-dimensional `.npy` array, has
+            llm.c's header, or is Megatron's `.bin` with its `.idx` beside it.
         length: The tokens in a window.
-        dtype: The integer type of raw files. A file with a header has its own.
+        dtype: The integer type of raw files; by default `uint16`. The other kinds record their own.
         stride: The tokens from the start of one window to the start of the next; by default `length`.
 
     Raises:
-        FormatError: A file is empty, has the wrong size for its dtype or header, or is not a token file.
+        FormatError: A file is empty, has the wrong size for its dtype or header, or is not a token file; or
+            no `dtype` is given, and its ids are plainly wider than `uint16`.
         ValueError: No file is long enough for a window, or the files differ in dtype.
 
     Example:
@@ -51,12 +60,12 @@ class Tokens(ArrayColumn):
     """
 
     def __init__(
-        self, paths: Paths, length: int, dtype: DTypeLike = "uint16", *, stride: int | None = None
+        self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None
     ) -> None:
         self._length = as_integer("Tokens", "length", length, 1)
         self._stride = self._length if stride is None else as_integer("Tokens", "stride", stride, 1)
-        self._dtype = as_dtype("Tokens", dtype)
-        if self._dtype.kind not in "iu":
+        self._dtype = None if dtype is None else as_dtype("Tokens", dtype)
+        if self._dtype is not None and self._dtype.kind not in "iu":
             raise TypeError(f"Tokens: dtype is the integer type of the ids in the files, got {self._dtype}")
         if isinstance(dtype, str | np.dtype):
             self._dtype = np.dtype(dtype)  # with the byte order that was asked for
@@ -84,11 +93,12 @@ class Tokens(ArrayColumn):
                 raise FormatError(f"Tokens: {path} is empty; write it again, or leave it out")
             mapped = map_file(file, path)  # before the header is read, so that no change can slip in between
             contents = _describe(file, path, len(memoryview(mapped)), self._dtype)
-        # The default cannot be told from a dtype that was asked for, so it alone gives way to a header.
-        if self._dtype.name not in ("uint16", contents.dtype.name):
+        # uint16 is the default's type, which scripts also spell out, so it too gives way to a header.
+        if self._dtype is not None and self._dtype.name not in ("uint16", contents.dtype.name):
             raise ValueError(
-                f"Tokens: dtype={self._dtype.name!r} says what the files hold, but by its header {path} "
-                f"holds {contents.dtype.name}. For batches of another dtype, give the loader an at.Convert"
+                f"Tokens: dtype={self._dtype.name!r} says what the files hold, but by its header or "
+                f"index {path} holds {contents.dtype.name}. For batches of another dtype, give the loader "
+                "an at.Convert"
             )
         mapped.note_header(contents.offset)
         return np.ndarray(contents.tokens, contents.dtype, cast(Any, mapped), contents.offset)
@@ -106,22 +116,37 @@ class Tokens(ArrayColumn):
         return f"<Tokens: {len(self)} windows of {self._length}, in {len(self._paths)} files>"
 
 
-def _describe(file: BinaryIO, path: str, size: int, raw_dtype: DType) -> _Contents:
-    start = file.read(SAMPLE_BYTES)
+def _describe(file: BinaryIO, path: str, size: int, given: DType | None) -> _Contents:
+    start = file.read(_START_BYTES)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         file.seek(0)
         return _describe_npy(file, path, size)
     magic, version, count = struct.unpack_from("<3i", start.ljust(12, b"\0"))
     if any(magic == known for known, _ in _LLMC_DTYPES):
         return _describe_llmc(path, size, magic, version, count)
+    if magic in _LLMC_MAGIC_NUMBERS and start[256:_LLMC_HEADER_BYTES] == bytes(_LLMC_HEADER_BYTES - 256):
+        raise FormatError(
+            f"Tokens: {path} is one of llm.c's files, but by its magic number {magic} it holds an "
+            "evaluation, a model or a tokenizer, and not tokens; leave it out"
+        )
+    if path.endswith(".bin") and os.path.isfile(index := path.removesuffix("bin") + "idx"):
+        with open_regular("Tokens", index) as index_file:
+            if (dtype := _megatron_dtype(index_file, index, size)) is not None:
+                given = given if given is not None and given.itemsize == dtype.itemsize else dtype
     # Any bytes are valid tokens, short signatures too. Only text, such as a web page's, or the name tells.
-    is_text = start.isascii() and b"\0" not in start
+    is_text = start[:SAMPLE_BYTES].isascii() and b"\0" not in start[:SAMPLE_BYTES]
     if advice := (is_text and advice_for_start(start)) or advice_for_name(path, NPY):
         raise FormatError(f"Tokens: {path} is not a flat file of ids, as array.tofile() writes: {advice}")
     if path.lower().endswith(NPY.endings):
         raise FormatError(
             f"Tokens: {path} has no .npy header; for raw tokens, give it or a link to it the ending .bin"
         )
+    if given is None and size % 4 == 0 and _looks_wider(start):
+        raise FormatError(
+            f"Tokens: {path} seems to hold ids that are wider than uint16, so that each would come as "
+            "several. Pass the dtype= that it was written with: 'uint32', 'int64', or after all 'uint16'"
+        )
+    raw_dtype = np.dtype("uint16") if given is None else given
     if size % raw_dtype.itemsize:
         raise FormatError(
             f"Tokens: {path} has {size} bytes, which is not a whole number of {raw_dtype.name} tokens of "
@@ -129,6 +154,35 @@ def _describe(file: BinaryIO, path: str, size: int, raw_dtype: DType) -> _Conten
             "file is truncated"
         )
     return _Contents(raw_dtype, 0, size // raw_dtype.itemsize)
+
+
+def _looks_wider(start: bytes) -> bool:
+    """Read as uint16, wider ids alternate with their upper halves, which are under 16 for a million ids."""
+    upper, lower = sorted(np.frombuffer(start, "<u2").reshape(-1, 2).T, key=np.max)
+    return bool(upper.max() < 16 and np.count_nonzero(lower > upper.max()) >= 8)
+
+
+def _megatron_dtype(index: BinaryIO, path: str, data_bytes: int) -> DType | None:
+    """What an .idx file says of the .bin beside it, or None if it is another program's."""
+    header = index.read(_MEGATRON_HEADER.size).ljust(_MEGATRON_HEADER.size, b"\0")
+    signature, _, code, sequences, documents = _MEGATRON_HEADER.unpack(header)
+    if signature != b"MMIDIDX\0\0":
+        return None
+    if code not in _MEGATRON_DTYPES:
+        raise FormatError(f"Tokens: by its dtype code {code}, {path} is not an index of Megatron's token ids")
+    dtype = np.dtype(_MEGATRON_DTYPES[code])
+    # fairseq writes the same signature and codes, but no documents.
+    if sequences and index.seek(0, os.SEEK_END) == len(header) + 12 * sequences + 8 * documents:
+        index.seek(len(header) + 4 * (sequences - 1))
+        last_length = int.from_bytes(index.read(4), "little")
+        index.seek(len(header) + 12 * sequences - 8)
+        expected = int.from_bytes(index.read(8), "little") + last_length * dtype.itemsize
+        if expected != data_bytes:
+            raise FormatError(
+                f"Tokens: by {path}, the .bin beside it has {expected} bytes, but its size is {data_bytes}. "
+                "It is truncated, or the index is another file's; write or download both again"
+            )
+    return dtype
 
 
 def _describe_npy(file: BinaryIO, path: str, size: int) -> _Contents:
