@@ -7,13 +7,14 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "io/file_range.h"
 
 namespace io::tar {
 
-enum Outcome { WHOLE, READ_ERROR, BAD_HEADER, CUT_SHORT, SPARSE };
+enum Outcome { WHOLE, READ_ERROR, BAD_HEADER, CUT_SHORT, NO_END, ZEROS, SPARSE, REPEATED };
 
 constexpr size_t MOST_ENDINGS = 1000;  // with more, the scan stops early
 
@@ -33,7 +34,7 @@ struct Index {
     std::vector<std::string> endings;
     uint32_t samples = 0;
     uint64_t position = 0;  // of the header that was read last
-    bool has_end = false;   // whether that was the blank one that ends an archive
+    std::string name;       // REPEATED: the member's
     int error = 0;          // READ_ERROR: the errno
 };
 
@@ -116,6 +117,12 @@ struct Overrides {
     }
 };
 
+// "./a" and "a" are one file.
+inline Text without_leading_dots(Text name) {
+    while (starts_with(name, "./") || starts_with(name, "../")) name.remove_prefix(name.find('/') + 1);
+    return name;
+}
+
 // Dot files, the resource forks that macOS adds, and WebDataset's own "__name__" entries.
 inline bool is_hidden(Text name) {
     Text last = name.substr(name.rfind('/') + 1), first = name.substr(0, name.find('/'));
@@ -125,23 +132,46 @@ inline bool is_hidden(Text name) {
            name.find("/__MACOSX/") != Text::npos;
 }
 
+inline size_t count_hidden_folders(Text name) {
+    size_t count = 0;
+    for (size_t slash; (slash = name.find('/')) != Text::npos; name.remove_prefix(slash + 1))
+        count += name[0] == '.' && name.substr(0, slash).find_first_not_of('.') != Text::npos;
+    return count;
+}
+
 class Scanner {
 public:
-    Scanner(int descriptor, uint64_t file_size, Index* index)
-        : descriptor(descriptor), file_size(file_size), index(*index) {}
+    // Members that lie inside more than `hidden_folders` hidden folders are passed over.
+    Scanner(int descriptor, uint64_t file_size, size_t hidden_folders, Index* index)
+        : descriptor(descriptor), file_size(file_size), hidden_folders(hidden_folders), index(*index) {}
+
+    size_t fewest_hidden_folders = SIZE_MAX;  // around any member
 
     Outcome scan() {
         Overrides next;
-        for (uint64_t at = 0; at < file_size && index.endings.size() <= MOST_ENDINGS;) {
-            index.position = at;
+        uint64_t blank = 0;  // the bytes of blank blocks that have come since the last member
+        for (uint64_t at = 0; at < file_size;) {
+            if (index.endings.size() > MOST_ENDINGS) return WHOLE;
             Header header = {};
             size_t present = std::min<uint64_t>(TAR_BLOCK, file_size - at);
             if (!read(header.block, present, at)) return READ_ERROR;
-            at += TAR_BLOCK;
-            if ((index.has_end = header.is_blank())) continue;  // another archive may have been appended
-            if (present < TAR_BLOCK) return index.position ? CUT_SHORT : BAD_HEADER;
+            if (header.is_blank()) {
+                if (!blank) index.position = at;
+                at += TAR_BLOCK;
+                if ((blank += TAR_BLOCK) > END_MARKER + LARGEST_RECORD) return ZEROS;
+                continue;
+            }
+            if (!is_padding(blank, at)) return ZEROS;
             uint64_t size;
-            if (!header.is_sound() || !header.size(&size)) return BAD_HEADER;
+            bool is_header = present == TAR_BLOCK && header.is_sound() && header.size(&size);
+            // POSIX leaves the rest of the last record undefined.
+            if (!is_header && blank >= END_MARKER && is_end_in_last_record()) return WHOLE;
+            index.position = at;
+            if (present < TAR_BLOCK && at) return CUT_SHORT;
+            if (!is_header || blank == TAR_BLOCK) return BAD_HEADER;
+            if (blank) by_name.clear(), by_key.clear();  // another archive was appended, as by cat
+            blank = 0;
+            at += TAR_BLOCK;
 
             char type = header.type();
             bool describes_next = type == 'x' || type == 'X' || type == 'L' || type == 'K';
@@ -155,12 +185,37 @@ public:
             at += (size + TAR_BLOCK - 1) / TAR_BLOCK * TAR_BLOCK;
             if (at > file_size) return CUT_SHORT;
         }
-        return WHOLE;
+        return !blank ? NO_END : is_padding(blank, file_size) ? WHOLE : ZEROS;
     }
 
 private:
+    // An archive ends with two blank blocks, and is then padded to a whole number of records.
+    static constexpr uint64_t END_MARKER = 2 * TAR_BLOCK, USUAL_RECORD = 20 * TAR_BLOCK;
+    static constexpr uint64_t LARGEST_RECORD = 4 << 20;
     static constexpr size_t LARGEST_OVERRIDE = 16 << 20, LONGEST_LABEL = 64;
     static constexpr Text BYTE_ORDER_MARK = "\xEF\xBB\xBF";
+
+    struct File {
+        Member member;
+        size_t entry;  // in the index's members
+        bool is_replaced;
+    };
+
+    struct Sample {
+        uint32_t number;
+        std::vector<uint32_t> endings;
+    };
+
+    // Whether `blank` bytes of zeros that stop at `end` are an archive's end, and not a gap that a download
+    // has left. Records of other sizes than the usual one are powers of two.
+    static bool is_padding(uint64_t blank, uint64_t end) {
+        uint64_t largest_power_of_two = end & -end;
+        return blank <= END_MARKER + std::max(USUAL_RECORD, largest_power_of_two);
+    }
+
+    bool is_end_in_last_record() const {
+        return file_size % USUAL_RECORD == 0 && file_size - index.position - END_MARKER < USUAL_RECORD;
+    }
 
     // Through a small buffer, since headers and labels often follow one another.
     bool read(char* target, size_t nbytes, uint64_t offset) {
@@ -191,18 +246,23 @@ private:
         Member member = {offset, size, NOT_A_LABEL,
                          fingerprint_of(reinterpret_cast<const uint8_t*>(header.block))};
         if (type == '1') {  // tar stores a file that has several names only once
-            auto original = by_name.find(given.link.empty() ? std::string(header.link()) : given.link);
+            std::string link = given.link.empty() ? std::string(header.link()) : given.link;
+            auto original = by_name.find(std::string(without_leading_dots(link)));
             if (original == by_name.end()) return WHOLE;
-            member = original->second;
+            member = original->second.member;
         } else if (type != '0' && type != '\0' && type != '7') {
             return WHOLE;
         }
-        by_name[name] = member;
+        Text path = without_leading_dots(name);
+        auto [known, is_new] = by_name.try_emplace(std::string(path));
+        File& file = known->second;
+        if (!is_new && file.member.offset == member.offset) return WHOLE;  // it was named to tar twice
+        file.member = member;
 
-        Text path = name;
-        while (starts_with(path, "./")) path.remove_prefix(2);
-        size_t dot = path.find('.', path.rfind('/') + 1);
+        size_t dot = path.find('.', path.rfind('/') + 1), depth = count_hidden_folders(path);
         if (dot == Text::npos || is_hidden(path)) return WHOLE;
+        fewest_hidden_folders = std::min(fewest_hidden_folders, depth);
+        if (depth > hidden_folders) return WHOLE;
         dot += name.size() - path.size();
         std::string ending = name.substr(dot + 1);
         for (char& letter : ending) letter += letter >= 'A' && letter <= 'Z' ? 'a' - 'A' : 0;
@@ -213,36 +273,48 @@ private:
             if (starts_with(label, BYTE_ORDER_MARK)) label.remove_prefix(BYTE_ORDER_MARK.size());
             if (!parse_integer(label, 10, &member.label)) member.label = NOT_A_LABEL;
         }
+        if (!is_new) return replace(file, member, name);
+        file.entry = index.members.size();
         file_under(name.substr(0, dot), ending, member);
         return WHOLE;
     }
 
-    // A sample's members need not be neighbours. An ending that comes again begins another sample.
+    // A later member of the same name is an update, as `tar -r` makes one. But if that goes for all of a
+    // sample's members, it may as well be another sample under the same key, which WebDataset allows.
+    Outcome replace(File& file, Member member, const std::string& name) {
+        Member& earlier = index.members[file.entry];
+        member.sample = earlier.sample, member.ending = earlier.ending;
+        earlier = member;
+        if (std::exchange(file.is_replaced, true) || --original_members[member.sample]) return WHOLE;
+        index.name = name;
+        return REPEATED;
+    }
+
+    // A sample's members need not be neighbours. "a.JPG" after "a.jpg" begins another sample.
     void file_under(const std::string& key, const std::string& ending, Member member) {
         auto [known, is_new_ending] = endings.try_emplace(ending, index.endings.size());
         if (is_new_ending) index.endings.push_back(ending);
         member.ending = known->second;
 
-        auto [latest, is_new_key] = by_key.try_emplace(key);
+        auto [latest, is_new_key] = by_key.try_emplace(std::string(without_leading_dots(key)));
         std::vector<uint32_t>& present = latest->second.endings;
         if (is_new_key || std::count(present.begin(), present.end(), member.ending)) {
             latest->second = {index.samples++, {}};
             index.keys.append(key).push_back('\0');
+            original_members.push_back(0);
         }
         present.push_back(member.ending);
         member.sample = latest->second.number;
+        original_members[member.sample]++;
         index.members.push_back(member);
     }
 
-    struct Sample {
-        uint32_t number;
-        std::vector<uint32_t> endings;
-    };
-
     int descriptor;
     uint64_t file_size;
+    size_t hidden_folders;
     Index& index;
-    std::unordered_map<std::string, Member> by_name;
+    std::vector<uint32_t> original_members;  // of each sample, those that have not been replaced
+    std::unordered_map<std::string, File> by_name;
     std::unordered_map<std::string, Sample> by_key;
     std::unordered_map<std::string, uint32_t> endings;
     char buffer[4096];
@@ -251,7 +323,11 @@ private:
 
 // Throws only std::bad_alloc.
 inline Outcome scan(int descriptor, uint64_t file_size, Index* index) {
-    return Scanner(descriptor, file_size, index).scan();
+    Scanner scanner(descriptor, file_size, 0, index);
+    Outcome outcome = scanner.scan();
+    if (outcome != WHOLE || index->samples || scanner.fewest_hidden_folders == SIZE_MAX) return outcome;
+    // The whole data set lies in a hidden folder, such as ~/.cache.
+    return Scanner(descriptor, file_size, scanner.fewest_hidden_folders, index).scan();
 }
 
 }  // namespace io::tar

@@ -1,6 +1,5 @@
 """Reads the headers of one tar file, without the GIL."""
 
-import logging
 import os
 
 import numpy as np
@@ -19,7 +18,10 @@ cdef extern from "io/tar.h" namespace "io::tar" nogil:
         READ_ERROR
         BAD_HEADER
         CUT_SHORT
+        NO_END
+        ZEROS
         SPARSE
+        REPEATED
 
     const int64_t NOT_A_LABEL
     const size_t ENDING_LIMIT "io::tar::MOST_ENDINGS"
@@ -32,7 +34,7 @@ cdef extern from "io/tar.h" namespace "io::tar" nogil:
         string keys
         vector[string] endings
         uint64_t position
-        bint has_end
+        string name
         int error
 
     Outcome scan(int descriptor, uint64_t file_size, Index* index) except +
@@ -60,15 +62,26 @@ def index_tar(int descriptor, uint64_t size, str path not None):
             f"TarShards: {path} is damaged, or is not a tar file: there is no valid header at byte "
             f"{index.position}. Copy it again, or leave it out"
         )
+    if outcome == REPEATED:
+        raise FormatError(
+            f"TarShards: {path} has {os.fsdecode(<bytes>index.name)!r} twice, like every member of that "
+            "sample. If the later ones are updates, unpack the shard and pack it again; if they are another "
+            "sample, give each sample a key of its own"
+        )
+    if outcome == NO_END:
+        raise FormatError(
+            f"TarShards: {path} is truncated: it ends at byte {size}, with no end-of-archive marker. Copy it "
+            "again. If it is whole, but its writer was never closed, `truncate -s +1024` adds the marker"
+        )
+    if outcome == ZEROS:
+        raise FormatError(
+            f"TarShards: {path} is incomplete: it has a long run of zeros from byte {index.position}, as an "
+            "unfinished download leaves. Copy it again; or, if tar's -b padded it, pack it without that"
+        )
     if outcome != WHOLE:
         raise FormatError(
             f"TarShards: {path} is truncated: it ends at byte {size}, inside the member at byte "
             f"{index.position}. Copy it again, or leave it out"
-        )
-    # A writer that was never closed leaves no marker, and other programs accept that.
-    if not index.has_end and index.endings.size() <= ENDING_LIMIT:
-        logging.getLogger("aiotensor").warning(
-            "TarShards: %s has no end-of-archive marker, so it may have lost its last samples", path
         )
     cdef size_t nbytes = index.members.size() * sizeof(Member)
     members = PyBytes_FromStringAndSize(<const char*>index.members.data(), nbytes)

@@ -55,12 +55,6 @@ def test_links_are_followed_but_not_in_circles(tmp_path):
     assert names(at.ImageFolder(tmp_path / "root"), tmp_path / "root") == ["cat/1.jpg", "dog/2.jpg"]
 
 
-def test_a_class_without_images_keeps_its_number_and_is_pointed_out(tmp_path, logged):
-    write_files(tmp_path, {"ant/notes.txt": b"", "bee/1.jpg": JPEG})
-    assert at.ImageFolder(tmp_path)["label"].tolist() == [1]
-    assert "'ant'" in logged.pop().getMessage()
-
-
 def test_a_root_that_is_not_a_folder_of_classes_is_refused(tmp_path):
     write_files(tmp_path, {"1.jpg": JPEG})
     with pytest.raises(FileNotFoundError, match="no subfolder.*at.Files"):
@@ -141,3 +135,19 @@ def test_reads_that_wait_for_a_disk_are_shared_among_threads(cpu, tmp_path, monk
     if resource.getrusage(resource.RUSAGE_SELF).ru_inblock - blocks_read < 64 * 20_000 // 512:
         pytest.skip("this file system keeps its files in memory")
     assert shared
+
+
+def test_labels_never_shift_between_folders(tmp_path):
+    write_files(tmp_path, {"fig/1.jpg": JPEG, "notes/a.txt": b"", "plum/1.jpg": JPEG, "plum/2.jpg": JPEG})
+    with pytest.raises(FileNotFoundError, match=r"\['notes'\] .* no images.*classes="):
+        at.ImageFolder(tmp_path)
+    folder = at.ImageFolder(tmp_path, ("plum", "pear", "fig"))
+    assert (folder.classes, folder["label"].tolist()) == (["plum", "pear", "fig"], [2, 0, 0])
+    for classes, kind, message in [
+        (["fig"], ValueError, r"\['plum'\] .* not among classes"),
+        (["fig", "plum", "fig"], ValueError, "'fig' more than once"),
+        ({"fig": 1, "plum": 0}, TypeError, "must be a list"),
+        ("fig", TypeError, "must be a list"),
+    ]:
+        with pytest.raises(kind, match=message):
+            at.ImageFolder(tmp_path, classes)

@@ -151,6 +151,11 @@ def test_a_compressed_tar_is_refused_whatever_its_name(tmp_path, compression, pr
         (lambda data: data[:600], "is truncated"),
         (lambda data: data[:1100], "is truncated"),
         (lambda data: data[:2000], "is truncated"),
+        (lambda data: data[:1024], "is truncated.* no end-of-archive marker"),
+        (lambda data: data[:1024] + bytes(30 * 1024 - 1024), "is incomplete.* zeros from byte 1024"),
+        (lambda data: data[:1024] + bytes(20 * 1024) + data[1024:], "is incomplete"),
+        (lambda data: data[:1024] + bytes(1024) + b"b" * 18 * 1024, "no valid header at byte 2048"),
+        (lambda data: data[:1024] + bytes(512) + data[1024:], "no valid header at byte 1536"),
         (lambda data: data[:1025] + b"?" + data[1026:], "no valid header at byte 1024"),
         (lambda data: data[:1024] + bytes(512) + data[1536:], "no valid header at byte 1536"),
         (lambda data: b"<html>Access denied</html>", "not a tar file"),
@@ -165,11 +170,39 @@ def test_a_damaged_tar_is_refused(tmp_path, damage, message):
         at.TarShards(path)
 
 
-def test_a_tar_that_ends_between_members_is_read_with_a_warning(cpu, tmp_path, logged):
-    path = write_tar(tmp_path / "a.tar", {"a.txt": b"a", "b.txt": b"b"})
-    os.truncate(path, 1024)
-    assert everything(cpu, at.TarShards(path))["txt"] == ["a"]
-    assert "a.tar has no end-of-archive marker" in logged.pop().getMessage()
+def test_what_follows_the_end_marker_in_the_last_record_is_ignored(cpu, tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.txt": b"a"})
+    member = path.read_bytes()[:1024]
+    for padding in (b"", b"x" * 8192, bytes(8192), bytes(65536 - 2048)):
+        path.write_bytes(member + bytes(1024) + padding)
+        assert everything(cpu, at.TarShards(path))["txt"] == ["a"]
+
+
+def test_a_later_member_replaces_one_of_its_name_unless_the_whole_sample_comes_again(cpu, tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"0.txt": b"a", "0.cls": b"1", "1.txt": b"b", "1.cls": b"2"})
+    for name, label in ("0.cls", 8), ("./0.cls", 9):
+        write_tar(path, {name: b"%d" % label}, mode="a")
+        expected = {"__key__": ["0", "1"], "txt": ["a", "b"], "cls": [label, 2]}
+        assert everything(cpu, at.TarShards(path)) == expected
+    write_tar(path, {"0.txt": b"c"}, mode="a")
+    with pytest.raises(at.FormatError, match="a.tar has '0.txt' twice.*key of its own"):
+        at.TarShards(path)
+
+
+@pytest.mark.parametrize("root", ["", "./", "../", "home/.cache/"])
+def test_hidden_folders_inside_the_data_set_are_passed_over(cpu, tmp_path, root):
+    names = [".git/a.txt", "cat/.ipynb_checkpoints/b.txt", "cat/c.txt"]
+    path = write_tar(tmp_path / "a.tar", {root + name: b"" for name in names})
+    assert everything(cpu, at.TarShards(path))["__key__"] == [f"{root}cat/c"]
+
+
+def test_a_dot_in_a_name_is_given_as_the_cause_of_a_missing_member(cpu, tmp_path):
+    shards = at.TarShards(write_tar(tmp_path / "a.tar", {"a.txt": b"", "b 1.5.txt": b"", "b 1.5.cls": b"1"}))
+    with pytest.raises(at.FormatError, match="first dot.* b 1.5.txt in .*rename") as caught:
+        everything(cpu, {"text": shards["txt"]})
+    assert "on_error" not in str(caught.value)
+    with pytest.raises(KeyError, match="first dot"):
+        shards["cls"]
 
 
 def test_names_that_are_full_of_dots_are_refused(tmp_path):

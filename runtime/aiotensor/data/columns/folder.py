@@ -1,17 +1,16 @@
 """ImageFolder: images in a subfolder for each class."""
 
-import logging
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import numpy as np
 
 from aiotensor.data.columns.files import Files
+from aiotensor.dtypes import Array
 from aiotensor.stores.paths import as_absolute, pack
-
-_logger = logging.getLogger("aiotensor")
 
 _ENDINGS = tuple(
     f".{ending}"
@@ -61,6 +60,38 @@ def _walk(folder: str, ancestors: tuple[os.stat_result, ...]) -> Iterator[tuple[
             yield from _walk(subfolder, (*ancestors, status))
 
 
+def _as_classes(given: Iterable[str]) -> list[str]:
+    # A set has no order, and a dict's values would be labels that its order might not give.
+    is_ordered = isinstance(given, Iterable) and not isinstance(given, str | Set | Mapping)
+    classes = list(given) if is_ordered else []
+    if not is_ordered or not all(isinstance(name, str) for name in classes):
+        raise TypeError(f"ImageFolder: classes must be a list of subfolders' names, got {given!r:.100}")
+    if repeated := [name for name, count in Counter(classes).items() if count > 1]:
+        raise ValueError(f"ImageFolder: classes has {repeated[0]!r} more than once")
+    return classes
+
+
+def _label(root: str, counts: dict[str, int], classes: list[str] | None) -> tuple[list[str], Array]:
+    """The classes, and each image's label, given the count of images in each subfolder."""
+    if classes is None:
+        classes = list(counts)
+        if empty := [name for name in classes if not counts[name]]:
+            raise FileNotFoundError(
+                f"ImageFolder: the subfolders {empty!r:.200} of {root} have no images, and would shift the "
+                "labels of the classes after them. Remove them, or list the classes in classes="
+            )
+    labels = {name: label for label, name in enumerate(classes)}
+    found = [name for name in counts if counts[name]]
+    if unknown := [name for name in found if name not in labels]:
+        raise ValueError(
+            f"ImageFolder: the subfolders {unknown!r:.200} of {root} have images, but are not among "
+            f"classes={classes!r:.200}. Add them to it, or move them away"
+        )
+    return classes, np.repeat(
+        np.array([labels[name] for name in found], np.int64), [counts[name] for name in found]
+    )
+
+
 class ImageFolder(Mapping[str, Any]):
     """The images under `root`, which has a subfolder for each class, as the columns "image" and "label".
 
@@ -69,9 +100,13 @@ class ImageFolder(Mapping[str, Any]):
 
     Args:
         root: The folder. A class's images may lie at any depth in its subfolder.
+        classes: The names of the classes, in the order of their labels; by default the subfolders, sorted.
+            Give a validation folder the training folder's, and it may lack some of them.
 
     Raises:
-        FileNotFoundError: There is no such folder, or no subfolder has an image.
+        FileNotFoundError: There is no such folder, or no image in it; or, without `classes`, a subfolder
+            has no image.
+        ValueError: A subfolder with images is not among `classes`.
 
     Example:
         folder = at.ImageFolder("train")
@@ -79,7 +114,8 @@ class ImageFolder(Mapping[str, Any]):
         print(len(folder["label"]), "images of", folder.classes)
     """
 
-    def __init__(self, root: str | os.PathLike[str]) -> None:
+    def __init__(self, root: str | os.PathLike[str], classes: Iterable[str] | None = None) -> None:
+        classes = None if classes is None else _as_classes(classes)
         self._root = as_absolute("ImageFolder", root)
         if os.path.isfile(self._root):
             raise NotADirectoryError(
@@ -87,31 +123,23 @@ class ImageFolder(Mapping[str, Any]):
             )
         folders, loose = _list(self._root)
         above = (os.stat(self._root),)
-        packed, counts = [], []
+        packed, counts = [], {}
         for folder in folders:
             images = [path for _, paths in sorted(_walk(folder, above)) for path in paths]
             packed.append(pack(images))
-            counts.append(len(images))
-        if not any(counts):
+            counts[os.path.basename(folder)] = len(images)
+        if not any(counts.values()):
             remedy = "; for images without classes, use at.Files" if loose else ""
             raise FileNotFoundError(
                 f"ImageFolder: no subfolder of {self._root} has an image. Each class needs one, as in "
                 f"{os.path.join(self._root, 'cat', '1.jpg')}{remedy}"
             )
-        self._classes = [os.path.basename(folder) for folder in folders]
-        if empty := [name for name, count in zip(self._classes, counts, strict=True) if not count]:
-            _logger.warning(
-                "ImageFolder: %d subfolders of %s have no images, but still count as classes: %.200s",
-                *(len(empty), self._root, empty),
-            )
-        self._columns = {
-            "image": Files._of_packed(b"".join(packed)),
-            "label": np.repeat(np.arange(len(counts), dtype=np.int64), counts),
-        }
+        self._classes, labels = _label(self._root, counts, classes)
+        self._columns = {"image": Files._of_packed(b"".join(packed)), "label": labels}
 
     @property
     def classes(self) -> list[str]:
-        """The names of the subfolders, sorted. A label is an index into this list."""
+        """The names of the classes. A label is an index into this list."""
         return self._classes
 
     def __getitem__(self, name: str) -> Any:

@@ -65,11 +65,14 @@ class _Members(Column):
                 f"TarShards: {self._index.name_of(entry)} does not hold one integer; give a label that is "
                 "text the ending .txt"
             )
+        advice = self._index.dotted_advice(self._endings) or (
+            ". Pass on_error= to skip those, or load only the columns that you need, as in "
+            "{'image': shards['jpg']}. shards['jpg;png'] takes whichever one a sample has"
+        )
         return FormatError(
             f"TarShards: the sample {self._index.keys[row]!r} in {self._index.path_of(row)} has no "
             f"{' or '.join(map(repr, self._endings))} member; {len(self) - len(self._found):,} of "
-            f"{len(self):,} samples have none. Pass on_error= to skip those, or load only the columns that "
-            "you need, as in {'image': shards['jpg']}. shards['jpg;png'] takes whichever one a sample has"
+            f"{len(self):,} samples have none{advice}"
         )
 
     def _parse(self, entry: int, data: bytes) -> Any:
@@ -131,7 +134,10 @@ class TarShards(Mapping[str, Column]):
         if name not in self._columns:
             wanted = [name] if name in self._index.endings else str(name).lower().split(";")
             if not (endings := [ending for ending in wanted if ending in self._index.endings]):
-                raise KeyError(f"TarShards: no member ends in {name!r}; the columns are {list(self)!r:.300}")
+                raise KeyError(
+                    f"TarShards: no member ends in {name!r}; the columns are {list(self)!r:.300}"
+                    f"{self._index.dotted_advice(wanted)}"
+                )
             are_labels = all(_kind(ending) == "cls" for ending in endings)
             self._columns[name] = (_Labels if are_labels else _Members)(self._index, endings)
         return self._columns[name]

@@ -69,6 +69,17 @@ class TarIndex:
     def entries_of(self, ending: str) -> Array:
         return np.flatnonzero(self.ending_numbers == self.endings.index(ending))
 
+    def dotted_advice(self, wanted: list[str]) -> str:
+        """A sentence for errors, if some members lack a `wanted` ending only since their names have dots."""
+        suffixes = tuple(f".{ending}" for ending in wanted)
+        if (dotted := next((ending for ending in self.endings if ending.endswith(suffixes)), None)) is None:
+            return ""
+        example = self.name_of(self.entries_of(dotted)[0])
+        return (
+            f". An ending begins at the first dot of a name, so {example} has the ending {dotted!r}; if that "
+            "is not meant, rename the files to have no other dot"
+        )
+
     def ending_of(self, entry: int) -> str:
         return self.endings[int(self.ending_numbers[entry])]
 
