@@ -30,7 +30,7 @@ class Embedder:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModel.from_pretrained(name).to(rt.device).eval().requires_grad_(False)
         self.most_tokens = min(self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
-        self.pad = at.Pad(self.tokenizer.pad_token_id, dtype="int64")
+        self.pad = at.Pad(self.tokenizer.pad_token_id, mask="attention_mask", dtype="int64")
 
     def tokenize(self, text: str) -> list[int]:
         if not text.strip():
@@ -41,9 +41,9 @@ class Embedder:
         return ids
 
     async def embed(self, texts: list[list[int]]) -> list[list[float]]:
-        ids = self.rt.stack(texts, convert=self.pad, on_device=True)
-        mask = self.rt.stack([[1] * len(text) for text in texts], convert=at.Pad(0), on_device=True)
-        return await self.rt.run(self.pool, {"input_ids": ids, "attention_mask": mask}, framework="torch")
+        samples = [{"input_ids": ids} for ids in texts]
+        batch = self.rt.stack(samples, convert={"input_ids": self.pad}, on_device=True)
+        return await self.rt.run(self.pool, batch, framework="torch")
 
     def pool(self, batch: dict[str, Any]) -> list[list[float]]:
         states = self.model(**batch).last_hidden_state * batch["attention_mask"].unsqueeze(2)

@@ -56,11 +56,12 @@ def timed_out(tasks):
     return [task.done() and type(task.exception()) is TimeoutError for task in tasks]
 
 
-async def test_it_ends_the_wait_both_in_the_queue_and_in_the_function():
+async def test_it_ends_the_wait_both_in_the_queue_and_in_the_function(clock):
     model = Model()
     async with at.Batcher(model, 1) as batcher:
         item = weakref.ref(array := np.ones(3))
-        tasks = [*await start(batcher, 1, timeout=0), *await start(batcher, array, timeout=0.002)]
+        tasks = [*await start(batcher, 1, timeout=0.001), *await start(batcher, array, timeout=0.002)]
+        await clock.advance(1)
         await outcomes(tasks)
         assert timed_out(tasks) == [True, True] and "timeout=0.002" in str(tasks[1].exception())
         del tasks, array
