@@ -6,6 +6,7 @@ It is compiled because a batch of narrow rows takes about as long to gather as t
 import threading
 import weakref
 from collections import deque
+from time import perf_counter
 
 cimport cython
 
@@ -19,7 +20,10 @@ from aiotensor._native.loader.gather cimport check_guards, submit_batch
 from aiotensor._native.scheduler.submit_sync cimport is_settled
 from aiotensor._native.storage.storage cimport is_freed
 
+from aiotensor._native.trace.recorder import note_loader_wait
 from aiotensor.errors import ClosedError, OutOfMemoryError
+
+NO_BATCH = object()  # not None, which a `collate` may give
 
 cdef enum:
     # Batches that must pass with no shortage of memory before the queue looks one further ahead again.
@@ -249,16 +253,24 @@ cdef class PrefetchQueue:
                 raise
         return None
 
-    def hand_over(self):
-        """The views of the taken batch, which are now the consumer's; or None if closing has freed them."""
+    def hand_over(self, double asked):
+        """The taken batch, which is ready, as the user gets it; NO_BATCH if it is empty, or has been closed.
+
+        `asked` is when the consumer asked for it, by `perf_counter`.
+        """
+        cdef PendingBatch batch
         with self.guard:
-            if self.taken is None:
-                return None
-            for gather in self.taken.gathers or ():  # the memory may have moved while workers read it
+            batch = self.taken
+            if batch is None:
+                return NO_BATCH
+            for gather in batch.gathers or ():  # the memory may have moved while workers read it
                 check_guards(gather)
-            views, self.taken.views = self.taken.views, None
-            self.spent, self.taken = self.taken, None
-            return views
+            views, batch.views = batch.views, None
+            self.spent, self.taken = batch, None
+        if batch.assemble is None:
+            return NO_BATCH
+        note_loader_wait(self.engine, perf_counter() - asked, batch.number)
+        return batch.assemble(views)
 
     # Giving memory back
 

@@ -132,12 +132,20 @@ cdef void find_rows(
 ) noexcept nogil:
     cdef const uint64_t* ends = table.ends.const_data()
     cdef const Shard* shard
-    cdef size_t i, row, index = 0, shards = table.ends.size()
+    cdef size_t i, row, index, shards = table.ends.size()
     found.count = count
     locate(order, step, found.numbers, count)
+    cdef Shard only
+    if shards == 1 and table.shards.const_data().offsets == NULL:  # the usual case, in one quick loop
+        shard = table.shards.const_data()
+        only = shard[0]
+        for i in range(count):
+            row = found.numbers[i]
+            found.shards[i], found.firsts[i], found.items[i] = shard, row, only.row_items
+            found.data[i] = only.data + <Py_ssize_t>row * only.stride
+        return
     for i in range(count):
-        if shards > 1:
-            index = upper_bound(ends, ends + shards, found.numbers[i]) - ends
+        index = upper_bound(ends, ends + shards, found.numbers[i]) - ends
         found.shards[i] = table.shards.const_data() + index
         found.firsts[i] = found.numbers[i] - (ends[index - 1] if index else 0)
     for i in range(count):  # a loop of its own, so that the cache misses overlap
@@ -168,12 +176,15 @@ cdef Failure* read_rows(
     cdef const Shard* shard
     cdef const char* lost
     cdef Mapping* last = NULL
-    cdef size_t i
+    cdef size_t i, visits
     while count:
         find_rows(table, order, step, min(count, <size_t>GROUP), found)
         step += found.count
         count -= found.count
-        for i in range(found.count if table.has_files else 0):
+        visits = found.count if table.has_files else 0
+        if visits and table.shards.size() == 1 and not found.shards[0].file.cold:
+            visits = 1
+        for i in range(visits):
             shard = found.shards[i]
             if shard.file == NULL:
                 continue

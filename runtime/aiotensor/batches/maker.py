@@ -10,8 +10,7 @@ from typing import Any, Protocol, TypeVar
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.view import View
 from aiotensor._native.loader.gather import Gather
-from aiotensor._native.loader.queue import PendingBatch, PrefetchQueue
-from aiotensor._native.trace.recorder import note_loader_wait
+from aiotensor._native.loader.queue import NO_BATCH, PendingBatch, PrefetchQueue
 from aiotensor.batches.conversions.base import Conversions
 from aiotensor.batches.conversions.convert import checked
 from aiotensor.batches.rows import Errors, Field, Part, Piped, Rows
@@ -21,8 +20,6 @@ from aiotensor.interop.frameworks import Framework
 from aiotensor.tensor import Tensor
 
 Result = TypeVar("Result")
-
-NO_BATCH = object()  # not None, which a `collate` may give
 
 
 @dataclass(frozen=True)
@@ -44,11 +41,6 @@ class BatchSettings:
     def output(self) -> Callable[[View], Any]:
         """What makes the user's tensor or array of a finished view."""
         return Tensor if self.framework is None else self.framework.adopter(self.engine)
-
-    def assembler(self, build: Callable[[list[Any]], Any]) -> Callable[[Sequence[View]], Any]:
-        """What makes the user's batch of its finished views."""
-        output = self.output
-        return lambda views: build(list(map(output, views)))
 
     def bind(self, field: Field, rows: Rows) -> Rows:
         """`rows` with the field's conversions, and in a dtype that the framework has."""
@@ -166,7 +158,8 @@ class BatchMaker:
                     counts.append(count)
             if part.redo is not None:
                 batch.redo = partial(self._redo, number, request, spares, draft)
-        return batch.fill(gathers, steps, counts, self.settings.assembler(draft.build))
+        build, output = draft.build, self.settings.output
+        return batch.fill(gathers, steps, counts, lambda views: build(list(map(output, views))))
 
     def _redo(self, number: int, request: Request, spares: Any, draft: Draft) -> PendingBatch:
         return self.prepare(PendingBatch(number), request, (), spares, draft.redone())
@@ -233,15 +226,6 @@ class BatchMaker:
 
         run_now(self._wait(wait, call))
 
-    def hand_over(self, asked: float) -> Any:
-        """The taken batch, which is ready, as the user gets it. NO_BATCH if it is empty, or was closed."""
-        queue = self.queue
-        batch, views = queue.taken, queue.hand_over()
-        if batch is None or views is None or batch.assemble is None:
-            return NO_BATCH
-        note_loader_wait(queue.engine, perf_counter() - asked, batch.number)
-        return batch.assemble(views)
-
     def finish(self, batch: PendingBatch, timeout: float | None = None) -> Any:
         """Take a batch that has samples, block until it is ready, and return it."""
         asked, queue = perf_counter(), self.queue
@@ -249,6 +233,6 @@ class BatchMaker:
             self.take(batch)
         if not queue.is_ready():
             self.wait_blocking(timeout)
-        if (result := self.hand_over(asked)) is NO_BATCH:
+        if (result := queue.hand_over(asked)) is NO_BATCH:
             raise ClosedError("DataLoader: the epoch has ended")
         return result

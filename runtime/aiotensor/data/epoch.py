@@ -7,8 +7,8 @@ from contextlib import suppress
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Self
 
-from aiotensor._native.loader.queue import PendingBatch
-from aiotensor.batches.maker import NO_BATCH, BatchMaker
+from aiotensor._native.loader.queue import NO_BATCH, PendingBatch
+from aiotensor.batches.maker import BatchMaker
 from aiotensor.cancellation import finish_if_cancelled
 from aiotensor.data.drivers import Driver
 from aiotensor.data.position import Loop
@@ -34,17 +34,12 @@ class Epoch:
         self._turn_ends = 0.0
         self._is_awaited = False
 
-    def _take(self, batch: PendingBatch | None) -> bool:
-        if batch is None and not self._queue.closed:
+    def _take(self, batch: PendingBatch | None) -> PendingBatch | None:
+        if batch is not None:
+            return batch if self._maker.take(batch) else None
+        if not self._queue.closed:
             self.loop.finish()
-        return batch is not None and self._maker.take(batch)
-
-    def _deliver(self, asked: float) -> Any:
-        batch = self._queue.taken
-        result = self._maker.hand_over(asked)
-        if batch is not None and result is not NO_BATCH:
-            self.loop.advance(batch.number + 1, batch.mark)
-        return result
+        return None
 
     async def next_batch(self) -> Any:
         if self._is_awaited:
@@ -57,11 +52,13 @@ class Epoch:
                 self._turn_ends = perf_counter() + _TURN_SECONDS
             # One is taken already if the last wait was cancelled.
             while not queue.closed and (
-                queue.taken or self._take(await driver.next() if driver.suspends else driver.next_blocking())
+                batch := queue.taken
+                or self._take(await driver.next() if driver.suspends else driver.next_blocking())
             ):
                 if not queue.is_ready():
                     await self._maker.wait()
-                if (result := self._deliver(asked)) is not NO_BATCH:
+                if (result := queue.hand_over(asked)) is not NO_BATCH:
+                    self.loop.advance(batch.number + 1, batch.mark)
                     return result
         except Exception:
             self.loop.leave(has_failed=True)
@@ -77,10 +74,11 @@ class Epoch:
     def next_batch_blocking(self) -> Any:
         queue, asked = self._queue, perf_counter()
         try:
-            while not queue.closed and (queue.taken or self._take(self._driver.next_blocking())):
+            while not queue.closed and (batch := queue.taken or self._take(self._driver.next_blocking())):
                 if not queue.is_ready():
                     self._maker.wait_blocking()
-                if (result := self._deliver(asked)) is not NO_BATCH:
+                if (result := queue.hand_over(asked)) is not NO_BATCH:
+                    self.loop.advance(batch.number + 1, batch.mark)
                     return result
         except BaseException:
             self.loop.leave(has_failed=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -54,7 +53,10 @@ class Columns:
         self._as_list = as_list
         self.blocks = any(rows.blocks for rows in self._rows)
         self.is_uniform = all(rows.is_uniform for rows in self._rows)
-        self._assemble = settings.assembler(self._builder(dict.fromkeys(columns)))
+        names, build, output = list(columns), self._builder(dict.fromkeys(columns)), settings.output
+        self._assemble: Callable[[list[Any]], Any] = lambda views: build(list(map(output, views)))
+        if self._has_names:  # narrow batches spend much of their time here
+            self._assemble = lambda views: dict(zip(names, map(output, views)))  # noqa: B905
 
     def __len__(self) -> int:
         return self._length
@@ -67,10 +69,9 @@ class Columns:
         """What makes a batch of its tensors. `fields` has each list's values, and None for each tensor."""
         if self._has_names and not any(fields.values()):
             return lambda tensors: dict(zip(fields, tensors, strict=True))
-        finish: Callable[[Any], Any] = itemgetter(0)
-        if self._has_names or self._as_list:
-            finish = list if self._as_list else lambda values: dict(zip(fields, values, strict=True))
-        return lambda tensors: finish(_merged(fields, iter(tensors)))
+        if self._has_names:
+            return lambda tensors: dict(zip(fields, _merged(fields, iter(tensors)), strict=True))
+        return list if self._as_list else lambda tensors: _merged(fields, iter(tensors))[0]
 
     def draft(self, samples: Samples) -> Draft:
         draft, fields = Draft(), dict[Hashable, list[Any] | None]()
