@@ -56,6 +56,7 @@ async def train(rt: at.Runtime, epochs: int, rank: int, world_size: int) -> torc
     shard = {"rank": rank, "world_size": world_size}
     async with at.DataLoader(rt, make_data(), STEP_SIZE // world_size, shuffle=True, **shard) as loader:
         for epoch in range(epochs):
+            loader.set_epoch(epoch)
             async for batch in loader:
                 scores = model(torch.from_dlpack(batch["point"]))
                 loss = torch.nn.functional.cross_entropy(scores, torch.from_dlpack(batch["label"]))

@@ -1,7 +1,7 @@
 """The batch maker: it turns rows or samples into pending batches, and those into the user's batches."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from time import perf_counter
