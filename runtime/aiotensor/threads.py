@@ -30,7 +30,9 @@ _threads: dict[threading.Thread, Callable[[], object]] = {}  # each with what te
 _exiting: set[int] = set()  # the process, once it has told them
 
 
-def _start(name: str, main: Callable[[], None], stop: Callable[[], object]) -> threading.Thread:
+def start_thread(name: str, main: Callable[[], None], stop: Callable[[], object]) -> threading.Thread:
+    """A thread for `main` alone. At exit, `stop` is called to tell it to end."""
+
     def run() -> None:
         try:
             main()
@@ -100,7 +102,7 @@ class ThreadPool(Executor):
     def submit(
         self, fn: Callable[Arguments, Result], /, *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Future[Result]:
-        """Queue a call. Once exit has ended the threads, it runs at once, on the caller's."""
+        """Queue a call. At exit, if no thread is to be had, it runs at once on the caller's."""
         future: Future[Result] = Future()
         if os.getpid() in _exiting:
             _run(future, [partial(fn, *args, **kwargs)])
@@ -111,8 +113,12 @@ class ThreadPool(Executor):
         try:
             self._find_a_thread()
         except RuntimeError:
-            if len(self._vacancies) == self._size and future.cancel():  # or else it shares those there are
+            if len(self._vacancies) < self._size or not future.cancel():  # it shares those that there are
+                return future
+            if threading.main_thread().is_alive():
                 raise
+            future = Future()  # exit has begun, and from Python 3.12 on no thread can start then
+            _run(future, [partial(fn, *args, **kwargs)])
         return future
 
     def _find_a_thread(self) -> None:
@@ -123,7 +129,7 @@ class ThreadPool(Executor):
         except IndexError:
             return
         try:
-            _start(self._name, self._serve, self._stop)
+            start_thread(self._name, self._serve, self._stop)
         except RuntimeError:
             self._vacancies.append(None)
             raise
@@ -259,7 +265,7 @@ class LoopThread:
         self.ended: Future[None] = Future()
         self.ended.set_running_or_notify_cancel()  # so that a waiter's cancellation does not reach it
         try:
-            self._thread = _start(name, self._main, self._stop)
+            self._thread = start_thread(name, self._main, self._stop)
         except RuntimeError:
             self._loop.close()
             raise

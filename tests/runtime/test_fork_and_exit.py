@@ -203,6 +203,14 @@ def test_a_stuck_call_on_a_pool_does_not_hold_up_the_exit():
     assert outcome(start("cpu", program)) == (0, "", "")
 
 
+def test_work_that_is_finished_at_exit_may_use_a_pool():
+    program = """
+        from aiotensor import exiting, threads
+        exiting.before_exit(lambda: threads.ThreadPool(1, "test").submit(print, "done").result())
+    """
+    assert outcome(start("cpu", program)) == (0, "done\n", "")
+
+
 def test_ctrl_c_abandons_a_function_that_holds_up_the_exit():
     program = """
         import signal, threading

@@ -2,12 +2,12 @@
 
 import asyncio
 import contextvars
-import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
+from aiotensor import threads
 from aiotensor.pipeline.receipts import Receipts
 
 # While items are always ready nothing has to wait, so a pass yields to the loop after this many seconds.
@@ -90,9 +90,10 @@ class TaskGroup:
             self._running.discard(joined)
             joined.set_result(None)
 
-        # A daemon, or a loop that is dropped with a pass open would keep the process from exiting.
-        thread = threading.Thread(target=main, name=f"aiotensor {name}", daemon=True)
-        thread.start()
+        def stop() -> None:
+            self.call_from_thread(self._abort, RuntimeError("Pipeline: the process is exiting"))
+
+        thread = threads.start_thread(name, main, stop)
         self._running.add(joined)
 
     async def drain(self) -> None:
