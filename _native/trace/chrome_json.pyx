@@ -16,7 +16,7 @@ cdef enum:
     BATCH = 4096  # records to one write
 
 ctypedef pair[int64_t, int64_t] Keyed
-ctypedef void (*Printer)(string&, Layout*, size_t index) noexcept nogil
+ctypedef void (*Printer)(string&, RowLayout*, size_t index) noexcept nogil
 
 cdef tuple LANE_NAMES = ("host", "upload", "download", "device", "file", "write")
 cdef tuple TRACK_NAMES = (
@@ -26,13 +26,13 @@ cdef tuple TRACK_NAMES = (
 )
 
 
-cdef struct Layout:
+cdef struct RowLayout:
     Timeline* timeline
     uint32_t rows[<int>TRACK_COUNT]
     uint32_t first_thread[<int>TRACK_COUNT]
 
 
-cdef void lay_out_track(Layout* layout, int track) noexcept nogil:
+cdef void lay_out_track(RowLayout* layout, int track) noexcept nogil:
     """Give each slice the highest row that is free: a viewer takes slices that overlap in a row as nested."""
     cdef deque[Slice]* slices = &layout.timeline.slices
     cdef vector[Keyed] by_start
@@ -58,7 +58,7 @@ cdef void lay_out_track(Layout* layout, int track) noexcept nogil:
         layout.rows[track] = max(layout.rows[track], slice.row + 1)
 
 
-cdef void lay_out(Layout* layout) noexcept nogil:
+cdef void lay_out(RowLayout* layout) noexcept nogil:
     cdef uint32_t thread = 2  # a viewer treats the thread whose number is the process's as special
     cdef int track
     for track in range(<int>TRACK_COUNT):
@@ -80,7 +80,7 @@ cdef void put_time(string& text, const char* key, int64_t time) noexcept nogil:
     text.append(key).append(<const char*>digits)
 
 
-cdef void put_place(string& text, Layout* layout, Slice* slice, int64_t time) noexcept nogil:
+cdef void put_place(string& text, RowLayout* layout, Slice* slice, int64_t time) noexcept nogil:
     put_number(text, ',"pid":1,"tid":', layout.first_thread[slice.track] + slice.row)
     put_time(text, ',"ts":', time)
 
@@ -97,7 +97,7 @@ cdef const char* category_of(int track) noexcept nogil:
     return "operation"
 
 
-cdef void put_slice(string& text, Layout* layout, size_t index) noexcept nogil:
+cdef void put_slice(string& text, RowLayout* layout, size_t index) noexcept nogil:
     cdef Slice* slice = &layout.timeline.slices[index]
     text.append(',\n{"ph":"X","name":"').append(slice.name)
     text.append('","cat":"').append(category_of(slice.track)).append('"')
@@ -117,7 +117,7 @@ cdef void put_slice(string& text, Layout* layout, size_t index) noexcept nogil:
     text.append("}}")
 
 
-cdef void put_arrow(string& text, Layout* layout, size_t index) noexcept nogil:
+cdef void put_arrow(string& text, RowLayout* layout, size_t index) noexcept nogil:
     cdef Slice* source = &layout.timeline.slices[layout.timeline.arrows[index].source]
     cdef Slice* target = &layout.timeline.slices[layout.timeline.arrows[index].target]
     # The source may end after the target has begun: a lease waits for its stream only at its end.
@@ -129,7 +129,7 @@ cdef void put_arrow(string& text, Layout* layout, size_t index) noexcept nogil:
     text.append("}")
 
 
-cdef void put_sample(string& text, Layout* layout, size_t index) noexcept nogil:
+cdef void put_sample(string& text, RowLayout* layout, size_t index) noexcept nogil:
     cdef Sample* sample = &layout.timeline.samples[index]
     text.append(',\n{"ph":"C","pid":1,"name":"').append("device" if sample.side else "host")
     put_time(text, ' pool","ts":', sample.time)
@@ -139,7 +139,7 @@ cdef void put_sample(string& text, Layout* layout, size_t index) noexcept nogil:
     text.append("}}")
 
 
-cdef void put_row_names(string& text, Layout* layout, int track, const char* name) noexcept nogil:
+cdef void put_row_names(string& text, RowLayout* layout, int track, const char* name) noexcept nogil:
     cdef uint32_t row
     for row in range(layout.rows[track]):
         put_number(text, ',\n{"ph":"M","name":"thread_name","pid":1,"tid":', layout.first_thread[track] + row)
@@ -149,7 +149,7 @@ cdef void put_row_names(string& text, Layout* layout, int track, const char* nam
         text.append('"}}')
 
 
-cdef int write_all(file, Layout* layout, Printer put, size_t count) except -1:
+cdef int write_all(file, RowLayout* layout, Printer put, size_t count) except -1:
     cdef string text
     cdef size_t index = 0, stop
     while index < count:
@@ -164,7 +164,7 @@ cdef int write_all(file, Layout* layout, Printer put, size_t count) except -1:
 
 
 cdef int write_json(Timeline* timeline, str device, file) except -1:
-    cdef Layout layout
+    cdef RowLayout layout
     cdef string text
     cdef const char* name
     cdef int track
