@@ -51,12 +51,10 @@ def train(path: str) -> None:
         at.Runtime("cpu") as rt,
         at.DataLoader(rt, columns, BATCH_SIZE, shuffle=True, framework="torch") as loader,
     ):
-        parts = {"optimizer": optimizer, "scheduler": scheduler, "loader": loader}
+        parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": loader}
         step, saved = 0, None
         if os.path.exists(path):
-            state = at.load_blocking(rt, path, into={"model": model.state_dict()}, framework="torch")
-            for name, part in parts.items():
-                part.load_state_dict(state[name])
+            state = at.load_blocking(rt, path, into=parts, framework="torch")
             torch.set_rng_state(state["rng"])  # dropout draws from it
             step = state["step"]
             print(f"Resuming after step {step}", flush=True)
@@ -74,14 +72,13 @@ def train(path: str) -> None:
                     break
                 if step % SAVE_EVERY == 0:
                     if saved is not None:
-                        saved.wait()  # raises if it failed, and keeps copies from piling up
-                    state = {name: part.state_dict() for name, part in parts.items()}
-                    state |= {"model": model.state_dict(), "rng": torch.get_rng_state(), "step": step}
+                        saved.wait()  # raises if it failed
+                    state = parts | {"rng": torch.get_rng_state(), "step": step}
                     saved = at.save(path, state, rt=rt)  # the next step may change the weights at once
         if saved is not None:
             saved.wait()
 
-    print("Weights:", hashlib.sha256(at.run(at.dumps(model.state_dict()))).hexdigest())
+    print("Weights:", hashlib.sha256(at.run(at.dumps(model))).hexdigest())
 
 
 def run(path: str, kill_at: str | None = None) -> str:

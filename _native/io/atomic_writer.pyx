@@ -169,7 +169,9 @@ cdef class TempFile(HostKernelOwner):
     cdef WriteKernel state
     cdef int generation
 
-    def __cinit__(self, bytes target not None, bytes name not None, bytes header not None, bytes mode_from not None):
+    def __cinit__(
+        self, bytes target not None, bytes name not None, bytes header not None, bytes mode_from not None
+    ):
         self.file.descriptor = self.file.mode = -1
         self.generation = generation()
         folder = os.path.dirname(target)

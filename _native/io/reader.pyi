@@ -15,6 +15,11 @@ class SourceFile:
     def close(self) -> None: ...
 
 @disjoint_base
+class PrivateMapping:
+    def __new__(cls, source: SourceFile) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@disjoint_base
 class ReadKernel(HostKernelOwner):
     def __new__(
         cls,
@@ -25,3 +30,5 @@ class ReadKernel(HostKernelOwner):
         dtype: np.dtype[Any],
         target_dtype: np.dtype[Any],
     ) -> Self: ...
+
+def first_misfit(values: np.ndarray[Any, Any], target_dtype: np.dtype[Any]) -> str: ...

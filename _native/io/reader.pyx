@@ -7,11 +7,13 @@ holds the file in small pages.
 import os
 import stat
 
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from libc.errno cimport EINTR, errno
 from libc.stdint cimport uintptr_t
 from libcpp.atomic cimport atomic
 from libcpp.string cimport string, to_string
+from posix.mman cimport MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close, pread
 
@@ -25,6 +27,7 @@ from aiotensor._native.core.failure cimport (
     system_failure,
 )
 from aiotensor._native.executor.host_kernel cimport CUSTOM, HostKernel
+from aiotensor._native.kernels.checked_cast cimport Cast, Misfit, plan_cast, run_cast
 from aiotensor._native.kernels.convert cimport ElementType, element_size, element_type
 from aiotensor._native.kernels.copy cimport copy_bytes
 from aiotensor._native.kernels.strided cimport Layout, pack
@@ -41,8 +44,19 @@ cdef extern from *:
         return status->st_mtim.tv_sec * 1000000000LL + status->st_mtim.tv_nsec;
     #endif
     }
+    #include <sys/uio.h>
+    static bool is_cached(int descriptor, size_t offset) {
+    #ifdef RWF_NOWAIT
+        char byte;
+        struct iovec part = {&byte, 1};
+        return preadv2(descriptor, &part, 1, offset, RWF_NOWAIT) == 1;
+    #else
+        return false;
+    #endif
+    }
     """
     long long modified_ns(const struct_stat* status) noexcept nogil
+    bint is_cached(int descriptor, size_t offset) noexcept nogil
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -177,6 +191,17 @@ cdef size_t count_within(Reading* reading, size_t first, size_t most, size_t nby
     return fitting
 
 
+cdef bint skips_gaps(Reading* reading, size_t first) noexcept nogil:
+    """Whether to read a slice row by row: a call must skip a page to pay, and must not go to the disk."""
+    cdef Layout* layout = &reading.layout
+    cdef size_t axes = layout.shape.size()
+    if axes < 2 or layout.strides.back() != <Py_ssize_t>element_size(layout.type):
+        return False
+    if layout.strides[axes - 2] - layout.shape.back() * layout.strides.back() < PAGE:
+        return False
+    return is_cached(reading.file.descriptor, offset_of(reading, first))
+
+
 cdef Failure* read_and_pack(Reading* reading, char* target, size_t first, size_t count) noexcept nogil:
     """Slices and conversions: read the bytes that enclose some elements, and pick those out."""
     cdef char room[DETOUR + PAGE]
@@ -184,16 +209,23 @@ cdef Failure* read_and_pack(Reading* reading, char* target, size_t first, size_t
     cdef Layout layout = reading.layout  # this thread's own, since `data` moves
     cdef Failure* failure
     cdef size_t taken, offset, end, since_yield = 0
+    cdef size_t size = element_size(layout.type), row = layout.shape.back()
+    cdef bint by_rows = skips_gaps(reading, first)
+    cdef bint as_they_are = by_rows and layout.type == reading.target_type and not layout.swapped
     while count:
-        taken = count_within(reading, first, count, DETOUR)
         offset = offset_of(reading, first)
-        end = offset_of(reading, first + taken - 1) + element_size(layout.type)
-        detour = aligned_with(&room[0], offset)
+        if by_rows:
+            taken = min(count, row - first % row, DETOUR // size)
+        else:
+            taken = count_within(reading, first, count, DETOUR)
+        end = offset_of(reading, first + taken - 1) + size
+        detour = target if as_they_are else aligned_with(&room[0], offset)
         failure = read_fully(reading.file, detour, end - offset, offset)
         if failure != NULL:
             return failure
-        layout.data = detour - (offset - reading.offset)
-        pack(target, reading.target_type, &layout, first, taken)
+        if not as_they_are:
+            layout.data = detour - (offset - reading.offset)
+            pack(target, reading.target_type, &layout, first, taken)
         target += taken * reading.target_size
         first += taken
         count -= taken
@@ -275,6 +307,31 @@ cdef class SourceFile:
             leave(&self.file)
 
 
+cdef class PrivateMapping:
+    """A whole file as a buffer. It needs no descriptor. A write copies its page, and stays here."""
+
+    cdef void* start
+    cdef size_t nbytes
+
+    def __cinit__(self, SourceFile source not None):
+        if not enter(&source.file):
+            raise into_exception(was_closed(&source.file))
+        cdef int flags = MAP_PRIVATE | MAP_NORESERVE
+        self.start = mmap(NULL, source.file.size, PROT_READ | PROT_WRITE, flags, source.file.descriptor, 0)
+        cdef int number = errno
+        leave(&source.file)
+        if self.start == MAP_FAILED:
+            raise into_exception(system_failure(number, source.file.path))
+        self.nbytes = source.file.size
+
+    def __dealloc__(self):
+        if self.nbytes:
+            munmap(self.start, self.nbytes)
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, self.start, self.nbytes, False, flags)
+
+
 cdef class ReadKernel(HostKernelOwner):
     """Produces, as `target_dtype`, the elements of an array that starts at `offset` of the file.
 
@@ -311,3 +368,20 @@ cdef class ReadKernel(HostKernelOwner):
         self.state.reads_files = True
         self.state.run = run_reading
         self.kernel = &self.state
+
+
+def first_misfit(values, target_dtype):
+    """As text, the first of a contiguous array's values that does not fit in the dtype. Empty if all do."""
+    cdef Cast cast = plan_cast(values.dtype, target_dtype)
+    cdef const char* source = <const char*><uintptr_t>values.ctypes.data
+    cdef size_t step, count = values.size
+    cdef char discarded[DETOUR]
+    cdef Misfit misfit
+    misfit.shown[0] = 0
+    with nogil:
+        while count and not misfit.shown[0]:
+            step = min(count, DETOUR // element_size(cast.target))
+            run_cast(&cast, discarded, source, step, &misfit)
+            source += step * element_size(cast.source)
+            count -= step
+    return (<bytes><const char*>misfit.shown).decode()

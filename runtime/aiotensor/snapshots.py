@@ -26,16 +26,23 @@ def memory_of(operation: str, engine: Engine, leaf: trees.Leaf, root: str = "tre
         return leaf.array._view
     where = f"{operation}: {trees.spell_path(leaf.path, root)}"
     try:
-        return imports.as_source(where, engine, leaf.array)
+        return imports.as_source(where, engine, _on_one_device(leaf.array))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         if isinstance(error, ClosedError | DeviceError) or str(error).startswith(where):
             raise
         raise TypeError(f"{where} is not a dense array whose memory can be reached: {error}") from error
 
 
+def _on_one_device(array: Any) -> Any:
+    """DLPack cannot describe a JAX array that is replicated or sharded."""
+    if not hasattr(array, "addressable_shards") or len(array.sharding.device_set) == 1:
+        return array
+    return np.asarray(array)  # JAX refuses if other processes have parts of it
+
+
 def identity_of(array: Any, memory: Memory) -> Hashable:
     """Equal for tied arrays: those that are the same elements of the same memory, as long as both live."""
-    if not memory.size:
+    if not memory.size or hasattr(array, "addressable_shards"):  # the memory of JAX's may be a copy
         return id(array)
     place: Hashable
     if isinstance(memory, np.ndarray):

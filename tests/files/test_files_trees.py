@@ -214,7 +214,7 @@ LIES = {
     "of its own": with_tree(ties={"a": "a"}),
     "needs a version": with_tree(names=[["a"]]),
     "over the limit of 1000000": safetensors({"a": [[]] * 600_000}, 0),
-    "later release": with_tree(version=2),
+    "later release": with_tree(version=3),
     "levels deep": with_tree(tree=json.loads("[" * 200 + "]" * 200)),
 }
 

@@ -130,7 +130,7 @@ async def test_cancelling_does_not_wait_for_a_server_that_has_stalled(rt, web, s
 
     web.before = stall
     into = {"w": np.zeros((200, 100))}
-    load = asyncio.create_task(at.load(rt, url, into=into, storage_options=options))
+    load = asyncio.create_task(at.load(rt, url, into=into, names=["w"], storage_options=options))
     await asyncio.to_thread(arrived.wait)
     load.cancel()
     with pytest.raises(asyncio.CancelledError):

@@ -93,11 +93,13 @@ def replacing_index(
             write_now(location.pending_write(index))
         unwanted = old
         if _is_known_to_exist(folder.inside(sharded_index.SINGLE_NAME)):  # readers prefer it to the index
-            _remove(folder, [sharded_index.SINGLE_NAME])
+            remove_files(folder, [sharded_index.SINGLE_NAME])
     finally:
         try:
             # An index whose writing failed may be in place all the same, so ask the one that is there.
-            _remove(folder, unwanted - _shards_in(location) if may_be_in_place and unwanted else unwanted)
+            remove_files(
+                folder, unwanted - _shards_in(location) if may_be_in_place and unwanted else unwanted
+            )
         except (OSError, FormatError) as error:
             _logger.warning("save: shards that no index names may be left in %s: %s", folder.name, error)
 
@@ -114,7 +116,7 @@ def remove_leftovers(folder: Location) -> None:
         indexes = {sharded_index.INDEX_NAME, *(name for name in listed if name.endswith(".index.json"))}
         for name in indexes if dead else ():
             dead -= _shards_in(folder.inside(name), must_parse=True)
-        _remove(folder, dead)
+        remove_files(folder, dead)
 
 
 def _is_known_to_exist(file: Location) -> bool:
@@ -125,7 +127,7 @@ def _is_known_to_exist(file: Location) -> bool:
     return True
 
 
-def _remove(folder: Location, names: Iterable[str]) -> None:
+def remove_files(folder: Location, names: Iterable[str]) -> None:
     for name in names:
         with contextlib.suppress(FileNotFoundError):
             folder.inside(name).remove()

@@ -1,5 +1,6 @@
 """A tree that is about to be saved: its arrays under their names, and the files that they make."""
 
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from aiotensor._native.io.new_bytes import NewBytes
 from aiotensor.dtypes import as_dtype
 from aiotensor.events import WaitEvent
 from aiotensor.files.formats import npy, safetensors, stored_tree
+from aiotensor.interop.torch_distributed import LocalShard, is_dtensor, local_shard
 from aiotensor.private_runtimes import engine_that_reaches, private_engine
 from aiotensor.runtime import Runtime
 from aiotensor.snapshots import Memory, copy_to_host, identity_of, memory_of
@@ -54,36 +56,67 @@ class _FileOfCopies:
         self._file.discard()
 
 
+def file_of_copies(
+    location: Location, header: bytes, buffers: list[Any], mode_from: str | None
+) -> PendingWrite:
+    if not isinstance(location, LocalPath):
+        return location.pending_write(b"".join([header, *buffers]))
+    file = _FileOfCopies(location.pending_write(header, mode_from))
+    positions = itertools.accumulate((memoryview(buffer).nbytes for buffer in buffers), initial=0)
+    file.copies += zip(positions, buffers, strict=False)
+    return file
+
+
 class SavedTree:
     """Checks a tree. Nothing is copied or queued before `begin_files` or `serialise`.
 
     Attributes:
         engine: That of the runtime which does the writing.
         metadata: The caller's, with the tree's structure. None if there is neither.
+        structure, names, ties: As `stored_tree` takes them.
+        shards: For each DTensor, which part of it the array of that name is.
     """
 
     def __init__(
-        self, operation: str, tree: Any, metadata: Mapping[str, str] | None, rt: Runtime | None
+        self,
+        operation: str,
+        tree: Any,
+        metadata: Mapping[str, str] | None,
+        rt: Runtime | None,
+        in_folder: bool = False,
     ) -> None:
         self._operation = operation
         _check_metadata(operation, metadata)
-        structure, leaves = trees.flatten(operation, tree)
+        self.structure, leaves = trees.flatten(operation, tree)
         self.engine = _engine_for(operation, leaves, rt)
-        names = stored_tree.name_leaves(leaves, reserved=safetensors.METADATA)
+        self.names = stored_tree.name_leaves(leaves, reserved=safetensors.METADATA)
+        self.ties: dict[str, str] = {}
+        self.shards: dict[str, LocalShard] = {}
         self._stored: dict[str, _Stored] = {}
         first_names: dict[Hashable, str] = {}
-        ties = {}
-        for name, leaf in zip(names, leaves, strict=True):
+        for name, leaf in zip(self.names, leaves, strict=True):
+            shard = None
+            if is_dtensor(leaf.array):
+                where = f"{operation}: {trees.spell_path(leaf.path)}"
+                if not in_folder:
+                    raise TypeError(
+                        f"{where} is a DTensor. Have every rank call at.save, with one folder's path"
+                    )
+                shard = self.shards[name] = local_shard(where, leaf.array)
+                leaf = leaf._replace(array=shard.array)
             is_foreign = not isinstance(leaf.array, Tensor)
             engine = engine_that_reaches(leaf.array, self.engine) if is_foreign else self.engine
             memory = memory_of(operation, engine, leaf)
-            first = first_names.setdefault(identity_of(leaf.array, memory), name)
+            first = first_names.setdefault(shard.identity if shard else identity_of(leaf.array, memory), name)
             if first == name:
                 self._stored[name] = _Stored(memory, engine, is_foreign)
             else:
-                ties[name] = first
-        added = stored_tree.encode(structure, names, ties)
-        self.metadata = {**(metadata or {}), **added} if added else metadata
+                self.ties[name] = first
+        self.given_metadata = metadata
+        self.metadata = stored_tree.encode(self.structure, self.names, self.ties, metadata)
+
+    def memories(self) -> dict[str, Memory]:
+        return {name: stored.memory for name, stored in self._stored.items()}
 
     def sizes(self) -> dict[str, int]:
         """The bytes of each array that is stored."""
@@ -141,6 +174,16 @@ class SavedTree:
         for _, copied in copies.values():
             copied.wait()
         return {name: copy.unfenced_export(b"save", False) for name, (copy, _) in copies.items()}
+
+    def copy_all(self, in_pool: bool) -> tuple[dict[str, Any], list[WaitEvent[None]]]:
+        """A buffer for each array. Those of Tensors have their values once the events have ended."""
+        copies = self.copy_now((name for name in self._stored if self._stored[name].is_foreign), in_pool)
+        op = OpBuilder(self.engine, b"save")
+        for name, (memory, _, is_foreign) in self._stored.items():
+            if not is_foreign:
+                copies[name] = np.empty(memory.nbytes, np.uint8)
+                op.copy(np.ndarray(memory.shape, memory.dtype, copies[name]), memory)
+        return copies, [op.submit(None)]
 
     def serialise(self, layout: FileLayout) -> tuple[bytes, list[WaitEvent[None]]]:
         """A whole file in memory, outside the limits. Its Tensors are there once the events have ended."""

@@ -14,12 +14,10 @@ from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, wrap_array
 from aiotensor.arguments import Shape
-from aiotensor.dtypes import Array, DType, as_dtype
+from aiotensor.dtypes import Array
 from aiotensor.files.entries import Entry
-from aiotensor.files.plan import Read, is_dense, part_of
-from aiotensor.snapshots import Memory
+from aiotensor.files.reads import Read, is_dense, part_of
 from aiotensor.stores.local import FileSource
-from aiotensor.stores.regions import Region
 from aiotensor.stores.sources import ByteSource
 
 _BLOCK_BYTES = 1 << 20  # zipfile joins and slices them with the GIL held
@@ -49,10 +47,10 @@ def verify(reads: Iterable[Read]) -> Iterator[int]:
 
 
 def decode(engine: Engine, read: Read) -> Iterator[int]:
-    entry, region, target = read
+    entry, region, target = read[:3]
     source = entry.source
     if not (_comes_in_blocks(entry) or source.is_remote):
-        return _read_tiles(engine, source, region, target)
+        return _read_tiles(engine, source, read)
     block_bytes = _REMOTE_BLOCK_BYTES if source.is_remote else _BLOCK_BYTES
     if entry.blocks is not None:
         blocks = entry.blocks(block_bytes)
@@ -60,16 +58,18 @@ def decode(engine: Engine, read: Read) -> Iterator[int]:
         end = entry.region.end
         blocks = (source.read(at, min(block_bytes, end - at)) for at in range(entry.offset, end, block_bytes))
     if is_dense(target) and region == entry.region and region.is_in_c_order:
-        return _deliver(blocks, region.dtype, target)
+        return _deliver(blocks, read, target)
     return _spool_and_read_tiles(engine, blocks, read)
 
 
-def _deliver(blocks: Iterable[bytes], dtype: DType, view: View) -> Iterator[int]:
+def _deliver(blocks: Iterable[bytes], read: Read, view: View) -> Iterator[int]:
     start = 0
     for block in blocks:
-        values = np.frombuffer(block, dtype)
+        values = np.frombuffer(block, read.region.dtype)
+        read.check(values)
         op = OpBuilder(view.engine, b"load")
-        op.copy(view, values, start)
+        if read.writes:
+            op.copy(view, values, start)
         op.submit(None).wait()
         start += values.size
         yield len(block)
@@ -79,7 +79,7 @@ def _spool_and_read_tiles(engine: Engine, blocks: Iterable[bytes], read: Read) -
     # Tiles need reads in any order, which a stream cannot give.
     import tempfile
 
-    entry, region, target = read
+    entry, region = read.entry, read.region
     assert entry.source.location is not None
     with tempfile.NamedTemporaryFile(prefix="aiotensor-") as spool:
         for block in blocks:
@@ -87,11 +87,13 @@ def _spool_and_read_tiles(engine: Engine, blocks: Iterable[bytes], read: Read) -
             yield 0
         spool.flush()
         source = FileSource(spool.name, entry.source.location)
-    yield from _read_tiles(engine, source, region._replace(offset=region.offset - entry.offset), target)
+    yield from _read_tiles(
+        engine, source, read._replace(region=region._replace(offset=region.offset - entry.offset))
+    )
 
 
-def _read_tiles(engine: Engine, source: ByteSource, region: Region, target: Memory) -> Iterator[int]:
-    shape, dtype = region.shape, as_dtype("load", target.dtype)
+def _read_tiles(engine: Engine, source: ByteSource, read: Read) -> Iterator[int]:
+    region, shape, dtype = read.region, read.region.shape, read.buffer_dtype
     steps = _tile_shape(shape, max(dtype.itemsize, region.dtype.itemsize))
     for corner in itertools.product(*map(range, itertools.repeat(0), shape, steps)):
         box = tuple(slice(at, min(at + step, n)) for at, step, n in zip(corner, steps, shape, strict=True))
@@ -101,18 +103,24 @@ def _read_tiles(engine: Engine, source: ByteSource, region: Region, target: Memo
         op = OpBuilder(engine, b"load")
         source.add_read(op, wrap_array(engine, tile), in_file_order)
         op.submit(None).wait()
-        store(engine, [(part_of(target, box), tile if region.is_in_c_order else tile.T)])
+        store(
+            engine,
+            [(read._replace(target=part_of(read.target, box)), tile if region.is_in_c_order else tile.T)],
+        )
         yield part.nbytes
 
 
-def store(engine: Engine, pairs: Iterable[tuple[Memory, Array]]) -> None:
-    """Copy values to targets of any layout. It blocks."""
+def store(engine: Engine, pairs: Iterable[tuple[Read, Array]]) -> None:
+    """Check buffered values, and copy them to targets of any layout. It blocks."""
     op = OpBuilder(engine, b"load")
-    for target, values in pairs:
-        if isinstance(target, View):
-            op.copy(target, values)
+    for read, values in pairs:
+        read.check(values)
+        if not read.writes:
+            continue
+        if isinstance(read.target, View):
+            op.copy(read.target, values)
         else:
-            np.copyto(target, values)
+            np.copyto(read.target, values, "unsafe")
     op.submit(None).wait()
 
 

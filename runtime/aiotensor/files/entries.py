@@ -28,6 +28,8 @@ class Entry:
     # For a member of an archive: yields its bytes in blocks of the given size, then checks their checksum.
     blocks: Callable[[int], Iterator[bytes]] | None = None
     compressed: bool = False  # only `blocks` can read it
+    # For a tensor that several ranks saved: each piece, after the indices at which it starts.
+    pieces: tuple[tuple[Shape, "Entry"], ...] = ()
 
     @property
     def region(self) -> Region:
@@ -90,5 +92,5 @@ class Mismatches:
         if len(self._found) == 1:
             raise ValueError(f"{self._operation}: {self._found[0]}")
         if self._found:
-            head = f"{self._operation}: {len(self._found)} names or shapes do not match {self._path}:"
+            head = f"{self._operation}: {len(self._found)} things do not match {self._path}:"
             raise ValueError("\n  ".join([head, *self._found]))

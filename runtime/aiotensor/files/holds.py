@@ -6,20 +6,27 @@ writes those Tensors. It lends their memory to the load, and returns when the lo
 
 import asyncio
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.export import Export
 from aiotensor._native.bindings.function_call import FunctionCall
 from aiotensor._native.bindings.view import View, wrap_address, wrap_array
 from aiotensor.interop import exports
+from aiotensor.trees import TreePath
+
+
+class HeldTensor(NamedTuple):
+    view: View  # as it was at the call
+    alias: View  # on the same memory, and not ordered against it
 
 
 class Hold:
-    """Later operations on `views` wait until `release`."""
+    """Later operations on `tensors` wait until `release`."""
 
-    def __init__(self, operation: str, engine: Engine, views: list[View]) -> None:
-        self._views = views
+    def __init__(self, operation: str, engine: Engine, tensors: dict[TreePath, View]) -> None:
+        self._views = tensors
+        views = list(tensors.values())
         self._sides = [view.on_device for view in views]
         self._earlier_writes = [view.wait_event(None) for view in views if not view.is_ready()]
         self._lent: Future[list[Export]] = Future()
@@ -36,7 +43,7 @@ class Hold:
         self._lent.set_result(lent)
         failure = self._released.result()
         lent.clear()
-        self._views = []
+        self._views = {}
         if failure is not None:
             raise RuntimeError(f"the load into this tensor failed: {failure}")
         for write in self._earlier_writes:  # the load wrote nothing, so bytes that had failed must stay so
@@ -46,17 +53,17 @@ class Hold:
         if not self._wanted.done():
             self._wanted.set_result()
 
-    async def acquire(self) -> dict[int, View]:
-        """Wait for earlier operations. Gives, by the id of each view, an unordered one on its memory."""
+    async def acquire(self) -> dict[TreePath, HeldTensor]:
+        """Wait for earlier operations."""
         self._let_begin()
         lent = asyncio.wrap_future(self._lent)
         either: list[asyncio.Future[Any]] = [lent, self._ended]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if not lent.done():
             self._ended.result()
+        lent_sides = zip(self._views.items(), lent.result(), self._sides, strict=True)
         return {
-            id(view): _alias(view, export, on_device)
-            for view, export, on_device in zip(self._views, lent.result(), self._sides, strict=True)
+            path: HeldTensor(view, _alias(view, export, side)) for (path, view), export, side in lent_sides
         }
 
     async def release(self, has_written: bool, failure: str | None) -> None:

@@ -4,14 +4,16 @@ import inspect
 from collections.abc import Coroutine, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from aiotensor import trees
 from aiotensor.arguments import Shape
 from aiotensor.dtypes import DType, DTypeLike, as_dtype
 from aiotensor.files.background import Progress
 from aiotensor.files.manifest import Manifest, read_metadata
-from aiotensor.files.plan import LoadRequest, is_floating
+from aiotensor.files.matching import nodes_of
+from aiotensor.files.plan import LoadRequest
+from aiotensor.files.reads import is_floating
 from aiotensor.files.stages import begin_load, begin_look
 from aiotensor.interop.frameworks import FrameworkName, on_this_stream
+from aiotensor.interop.torch_distributed import rank_and_world_size
 from aiotensor.runtime import Runtime, check_runtime
 from aiotensor.stores.paths import PathLike, StorageOptions, as_location
 from aiotensor.stores.sources import ByteSource, MemorySource
@@ -32,41 +34,50 @@ def load(
     on_device: bool = False,
     progress: Progress | None = None,
     into: Any = None,
+    strict: bool = True,
+    like: Any = None,
     slices: Mapping[str, Any] | None = None,
     dtype: DTypeLike = None,
     framework: FrameworkName | None = None,
+    mapped: bool = False,
     storage_options: StorageOptions = None,
 ) -> Coroutine[Any, Any, Any]:
-    """Load a .npy, .npz or .safetensors file, or a sharded checkpoint, from a path or a URL.
+    """Load a .npy, .npz or .safetensors file, or a folder's checkpoint, from a path or a URL. Await it.
+
+    The load begins at this call, after this process's earlier saves to that path.
 
     Example:
-        state = await at.load(rt, "run.safetensors", into={"model": model.state_dict()}, framework="torch")
-        optimizer.load_state_dict(state["optimizer"])
+        state = await at.load(rt, "checkpoint", into={"model": model, "optimizer": optimizer})
+        step = state["step"]
 
     Args:
         path: A file, an index or a folder. A URL starts with s3://, gs://, az://, http:// or https://.
-        names: Read only these tensors, and return them as a flat dict. `describe` lists the names.
+        names: Read only these tensors or subtrees, and return them as a flat dict. `describe` lists the
+            tensors.
         on_device: Put new tensors on the device, with no host copy.
         progress: Called on this loop with the bytes done and the bytes in all.
-        into: A tree of arrays to fill in place, converting to their dtypes. Every name and shape is checked
-            before any is written. Do not use them until the load has ended. If it fails or is cancelled
-            after that, they hold a mixture of old and new values.
+        into: A tree of arrays to fill in place, and of objects with `state_dict` and `load_state_dict` to
+            restore. Do not use them until the load has ended. A DTensor gets its own part.
+        strict: False lets `into` and the file each have what the other lacks.
+        like: A tree whose containers' classes, and whose JAX arrays' shardings, the result takes.
         slices: For some names, the part to read, such as `np.s_[:, :512]`. Only that part takes memory.
         dtype: Convert floating-point tensors to this, except those that go to `into`.
         framework: Give "numpy", "torch", "jax" or "cupy" arrays in place of new Tensors.
+        mapped: Give read-only tensors on the file's own pages, which all processes share.
         storage_options: For a URL, keyword arguments of `obstore.store.from_url`.
 
     Returns:
         The tree that `save` was given, with the arrays of `into` in their places. Other files give a dict,
-        and .npy one tensor. All are ready, and do not depend on the file. Cancelling stops the reads, and
-        the memory comes back as soon as those in flight have ended.
+        and .npy one tensor. Cancelling stops the reads and gives the memory back. But once `into` has been
+        written to, the load runs to its end before the cancellation is raised.
 
     Raises:
         FormatError: The file is damaged, is of another kind, or changed while it was read.
-        ValueError: Names or shapes do not match the file. The message lists them all.
+        ValueError: `into` does not match the file, or a value does not fit its new dtype. Nothing has been
+            written.
         OSError: The file or the server cannot be read.
     """
-    request = _as_request("load", rt, names, on_device, into, slices, dtype, framework)
+    request = _as_request("load", rt, names, on_device, into, strict, like, slices, dtype, framework, mapped)
     return begin_load(request, as_location("load", path, storage_options), _as_progress(progress)).awaitable()
 
 
@@ -78,16 +89,19 @@ def load_blocking(
     on_device: bool = False,
     progress: Progress | None = None,
     into: Any = None,
+    strict: bool = True,
+    like: Any = None,
     slices: Mapping[str, Any] | None = None,
     dtype: DTypeLike = None,
     framework: FrameworkName | None = None,
+    mapped: bool = False,
     storage_options: StorageOptions = None,
 ) -> Any:
     """`load` for plain code: it blocks this thread, and returns the same. Ctrl-C cancels the load.
 
     It also works where a loop is running already, as in a notebook.
     """
-    request = _as_request("load", rt, names, on_device, into, slices, dtype, framework)
+    request = _as_request("load", rt, names, on_device, into, strict, like, slices, dtype, framework, mapped)
     return begin_load(request, as_location("load", path, storage_options), _as_progress(progress)).wait()
 
 
@@ -98,6 +112,8 @@ def loads(
     names: Iterable[str] | None = None,
     on_device: bool = False,
     into: Any = None,
+    strict: bool = True,
+    like: Any = None,
     slices: Mapping[str, Any] | None = None,
     dtype: DTypeLike = None,
     framework: FrameworkName | None = None,
@@ -110,7 +126,7 @@ def loads(
     Example:
         inputs = await at.loads(rt, await request.body(), framework="torch")
     """
-    request = _as_request("loads", rt, names, on_device, into, slices, dtype, framework)
+    request = _as_request("loads", rt, names, on_device, into, strict, like, slices, dtype, framework, False)
     try:
         buffer = memoryview(data).cast("B")
     except TypeError:
@@ -157,9 +173,12 @@ def _as_request(
     names: Any,
     on_device: bool,
     into: Any,
+    strict: bool,
+    like: Any,
     slices: Any,
     dtype: DTypeLike,
     framework: Any,
+    mapped: bool,
 ) -> LoadRequest:
     check_runtime(operation, rt)
     rt._engine.check_open(operation.encode())
@@ -174,8 +193,21 @@ def _as_request(
         raise TypeError(f"{operation}: into must be an array or a tree of them, got {into!r:.200}")
     if dtype is not None and not is_floating(dtype := as_dtype(operation, dtype)):
         raise TypeError(f"{operation}: dtype converts floating-point tensors, so it must be one; got {dtype}")
-    leaves = trees.flatten(operation, into, "into")[1]
-    framework = on_this_stream(operation, rt._engine, framework)
+    if mapped and (on_device or into is not None):
+        raise ValueError(
+            f"{operation}: mapped=True gives new tensors on the host, so it takes no into or on_device"
+        )
     return LoadRequest(
-        operation, rt._engine, names, bool(on_device), leaves, dict(slices or {}), dtype, framework
+        operation=operation,
+        engine=rt._engine,
+        names=names,
+        on_device=bool(on_device),
+        into=[] if into is None else nodes_of(operation, into, "into"),
+        strict=bool(strict),
+        like=[] if like is None else nodes_of(operation, like, "like"),
+        slices=dict(slices or {}),
+        dtype=dtype,
+        framework=on_this_stream(operation, rt._engine, framework),
+        mapped=bool(mapped),
+        rank_and_world_size=rank_and_world_size(),
     )

@@ -11,6 +11,8 @@ from aiotensor.events import After, WaitEvent
 from aiotensor.files import commits
 from aiotensor.files.contents import FileLayout, SavedTree
 from aiotensor.files.formats import sharded_index, table
+from aiotensor.files.ranks import JointSave
+from aiotensor.interop.torch_distributed import Meeting
 from aiotensor.runtime import Runtime
 from aiotensor.stores.local import LocalPath
 from aiotensor.stores.paths import PathLike, StorageOptions, as_location
@@ -39,19 +41,21 @@ def save(
     Tensors are not copied: later writes to them wait until they have been read. The old checkpoint is
     replaced in one step, once the new one is stored, so after a failure or a kill it is whole.
 
+    If the tree has DTensors, every rank must make this call, with one folder, and writes its own shards.
+
     Example:
-        saved = at.save("run.safetensors", {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+        saved = at.save("checkpoint", {"model": model, "optimizer": optimizer, "step": step})
         train_step(batch)
         saved.wait()
 
     Args:
-        path: A .safetensors file, a .npy file for one array, or a folder with `max_shard_size`. It may be
-            an s3://, gs:// or az:// URL.
-        data: An array, or dicts, lists and tuples of arrays, None, bool, int, float and str. An array is a
-            Tensor or any NumPy or DLPack array.
+        path: A folder, a .safetensors file, or a .npy file for one array. It may be an s3://, gs:// or az://
+            URL.
+        data: An array, or dicts, lists and tuples of arrays, None, bool, int, float, str and objects with
+            `state_dict` and `load_state_dict`. An array is a Tensor or any NumPy or DLPack array.
         metadata: Strings that `load_metadata` gives back.
         after: Events that the writing waits for. The copy does not.
-        max_shard_size: Bytes, or text such as "5GB". Writes shards and an index, as `from_pretrained` reads.
+        max_shard_size: Bytes, or text such as "5GB". The most that one file of a folder holds.
         rt: The runtime that copies and writes. By default that of the Tensors, or else a private one.
         storage_options: For a URL, keyword arguments of `obstore.store.from_url`.
 
@@ -68,9 +72,9 @@ def save(
     format = None if max_shard_size is not None else _format_for(location, data, metadata)
     most_bytes = None if max_shard_size is None else _as_shard_size(max_shard_size)
     gates = _as_gates(after)
-    tree = SavedTree("save", data, metadata, rt)
+    tree = SavedTree("save", data, metadata, rt, in_folder=format is None)
     if format is None:
-        return _save_shards(location.resolved(), tree, gates, most_bytes)
+        return (_save_jointly if tree.shards else _save_shards)(location.resolved(), tree, gates, most_bytes)
     layout = tree.as_npy() if format is table.NPY else tree.as_safetensors(list(tree.sizes()), tree.metadata)
     return _save_file(location, tree, gates, layout)
 
@@ -148,7 +152,7 @@ def _save_shards(
     folder: Location, tree: SavedTree, gates: list[WaitEvent[Any]], most_bytes: int | None
 ) -> WaitEvent[None]:
     sizes = tree.sizes()
-    groups = [list(sizes)] if most_bytes is None else _split(sizes, most_bytes)
+    groups = sharded_index.split(sizes, most_bytes)
     shards = dict(zip(commits.new_shard_names(len(groups)), groups, strict=True))
     layouts = {folder.inside(shard): tree.as_safetensors(shards[shard], _SHARD_METADATA) for shard in shards}
     shard_of = {name: shard for shard, names in shards.items() for name in names}
@@ -162,14 +166,15 @@ def _save_shards(
     return place.submit(tree.engine, checkpoint, gates, queued)
 
 
-def _split(sizes: dict[str, int], most_bytes: int) -> list[list[str]]:
-    """Names in their order, in groups that stay within `most_bytes` unless one array alone is larger."""
-    groups: list[list[str]] = [[]]
-    filled = 0
-    for name, nbytes in sizes.items():
-        if groups[-1] and filled + nbytes > most_bytes:
-            groups.append([])
-            filled = 0
-        groups[-1].append(name)
-        filled += nbytes
-    return groups
+def _save_jointly(
+    folder: Location, tree: SavedTree, gates: list[WaitEvent[Any]], most_bytes: int | None
+) -> WaitEvent[None]:
+    meeting = Meeting()
+    try:
+        place = OrderedSave(folder)
+        copies, queued = tree.copy_all(not place.earlier_loads)
+        joint = JointSave(meeting, folder, tree, copies, most_bytes)
+        return place.submit(tree.engine, joint, gates, queued, joint.prepare)
+    except BaseException as error:
+        meeting.fail(error)
+        raise

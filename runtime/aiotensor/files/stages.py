@@ -6,14 +6,18 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Executor
 from typing import Any, TypeVar
 
+import numpy as np
+
 from aiotensor import trees
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.reservation import Reservation
 from aiotensor._native.bindings.view import View
+from aiotensor.dtypes import Array
 from aiotensor.errors import OutOfMemoryError
 from aiotensor.files.background import BackgroundLoad, Progress
-from aiotensor.files.holds import Hold
+from aiotensor.files.holds import HeldTensor, Hold
 from aiotensor.files.manifest import open_checkpoint
+from aiotensor.files.matching import Node
 from aiotensor.files.plan import LoadPlan, LoadRequest
 from aiotensor.files.transfer import Transfer
 from aiotensor.stores.save_order import OrderedLoad
@@ -34,7 +38,9 @@ def begin_load(
 ) -> BackgroundLoad[Any]:
     """Take the load's place among the calls on its path and on its Tensors, and start it."""
     hold = None
-    if views := [_view_to_fill(request, leaf) for leaf in request.into if isinstance(leaf.array, Tensor)]:
+    if views := {
+        node.path: _view_to_fill(request, node) for node in request.into if isinstance(node.value, Tensor)
+    }:
         hold = Hold(request.operation, request.engine, views)
     place = OrderedLoad(origin) if isinstance(origin, Location) else None
     return BackgroundLoad(_Load(request, origin, place, hold, progress is not None).run, progress)
@@ -60,9 +66,9 @@ def begin_look(location: Location, read: Callable[[ByteSource], Result]) -> Back
     return BackgroundLoad(look)
 
 
-def _view_to_fill(request: LoadRequest, leaf: trees.Leaf) -> View:
-    view: View = leaf.array._view
-    where = f"{request.operation}: {trees.spell_path(leaf.path, 'into')}"
+def _view_to_fill(request: LoadRequest, node: Node) -> View:
+    view: View = node.value._view
+    where = f"{request.operation}: {trees.spell_path(node.path, 'into')}"
     if view.engine is not request.engine:
         raise ValueError(f"{where} is another runtime's")
     if view.read_only:
@@ -114,7 +120,7 @@ class _Load:
                 await self._hold.release(load.has_written, failure)
 
     async def _read(
-        self, load: BackgroundLoad[Any], held: dict[int, View], threads: Executor
+        self, load: BackgroundLoad[Any], held: dict[trees.TreePath, HeldTensor], threads: Executor
     ) -> Callable[[], Any]:
         request = self._request
         source, plan = await asyncio.wrap_future(threads.submit(self._prepare, held))
@@ -125,8 +131,11 @@ class _Load:
             if self._place is not None and (is_open or self._reports):
                 self._place.release()
             await _reserve(request.engine, plan, source.path)
-            on_write = load.begin_writing if request.into else None
-            await Transfer(request.engine, plan.reads, threads, load.report, on_write).run()
+            reads, on_write = plan.reads, None
+            if plan.fills:
+                await _check_values(request.engine, plan, threads)
+                reads, on_write = [read._replace(checks=False) for read in reads], load.begin_writing
+            await Transfer(request.engine, reads, threads, load.report, on_write).run()
             await asyncio.wrap_future(threads.submit(plan.build))
             return plan.hand_over
         except BaseException:
@@ -136,7 +145,7 @@ class _Load:
         finally:
             source.close()
 
-    def _prepare(self, held: dict[int, View]) -> tuple[ByteSource, LoadPlan]:
+    def _prepare(self, held: dict[trees.TreePath, HeldTensor]) -> tuple[ByteSource, LoadPlan]:
         """All that can be done before there is memory. It takes time in proportion to the tensors' number."""
         source = open_checkpoint(self._origin) if isinstance(self._origin, Location) else self._origin
         try:
@@ -156,6 +165,22 @@ async def _reserve(engine: Engine, plan: LoadPlan, path: str) -> None:
             reservation.withdraw()
     except OutOfMemoryError as error:
         raise OutOfMemoryError(f"{error}, or load less of {path} with names= or slices=") from None
+
+
+async def _check_values(engine: Engine, plan: LoadPlan, threads: Executor) -> None:
+    """Before the first write, read what could be refused for its values."""
+    await Transfer(engine, [read._replace(writes=False) for read in plan.reads if read.checks], threads).run()
+    problems = []
+    for check in plan.tie_checks():
+        await Transfer(engine, check.reads, threads).run()
+        if not await asyncio.wrap_future(threads.submit(_have_same_bytes, *check.values)):
+            problems.append(check.problem)
+    if problems:
+        raise ValueError("\n".join(problems))
+
+
+def _have_same_bytes(one: Array, other: Array) -> bool:
+    return np.array_equal(one.reshape(-1).view(np.uint8), other.reshape(-1).view(np.uint8))
 
 
 def _add_to_message(error: BaseException, sentence: str) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Executor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,11 +11,9 @@ from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import wrap_array
 from aiotensor.cancellation import finish
-from aiotensor.dtypes import Array, as_dtype
+from aiotensor.dtypes import Array
 from aiotensor.files import decoding
-from aiotensor.files.plan import Read, is_dense, part_of
-from aiotensor.snapshots import Memory
-from aiotensor.stores.regions import Region
+from aiotensor.files.reads import Read, is_dense, part_of
 from aiotensor.stores.remote import MOST_REQUESTS
 from aiotensor.stores.sources import ByteSource
 
@@ -27,11 +25,6 @@ _MOST_GAP = 1 << 20  # unwanted bytes that are cheaper to download than a reques
 _BATCH_TENSORS = 128  # planning them takes a fraction of a millisecond
 _LEAST_WINDOW = 4  # batches
 _BUFFERED_COST = 4  # what passes through a buffer goes in batches this much smaller, to save memory
-
-
-class _Piece(NamedTuple):
-    region: Region
-    target: Memory
 
 
 class Transfer:
@@ -99,22 +92,22 @@ class Transfer:
             self._begin_writing()
             await self._step_through(decoding.decode(self._engine, read))
 
-    async def _read_batch(self, source: ByteSource, pieces: list[_Piece]) -> int:
+    async def _read_batch(self, source: ByteSource, pieces: list[Read]) -> int:
         if source.is_remote:
             source = await self._on_thread(source.fetch, pieces[0].region.offset, pieces[-1].region.end)
         op = OpBuilder(self._engine, b"load")
-        buffered: list[tuple[Memory, Array]] = []
-        for region, target in pieces:
-            if is_dense(target):
-                source.add_read(op, target, region)
+        buffered: list[tuple[Read, Array]] = []
+        for piece in pieces:
+            if is_dense(piece.target) and piece.is_direct:
+                source.add_read(op, piece.target, piece.region)
             else:  # outside the limit, which the targets themselves may fill
-                buffered.append((target, np.empty(target.shape, as_dtype("load", target.dtype))))
-                source.add_read(op, wrap_array(self._engine, buffered[-1][1]), region)
+                buffered.append((piece, np.empty(piece.target.shape, piece.buffer_dtype)))
+                source.add_read(op, wrap_array(self._engine, buffered[-1][1]), piece.region)
         self._begin_writing()
         await self._write(op.submit(None))
         if buffered:
             await self._write(self._on_thread(decoding.store, self._engine, buffered))
-        return sum(region.nbytes for region, _ in pieces)
+        return sum(piece.region.nbytes for piece in pieces)
 
     async def _step_through(self, steps: Iterator[int]) -> None:
         while (nbytes := await self._write(self._on_thread(next, steps, None))) is not None:
@@ -155,17 +148,17 @@ def _ignore_error(work: asyncio.Future[Any]) -> None:
         work.exception()
 
 
-def _batched(reads: Iterator[Read], nbytes: int) -> Iterator[list[_Piece]]:
+def _batched(reads: Iterator[Read], nbytes: int) -> Iterator[list[Read]]:
     """Groups of pieces that follow each other closely, and cover under twice `nbytes` of the file.
 
     Most cover `nbytes` at least. Workers would share a smaller operation, and both clear the same huge page.
     """
-    batch: list[_Piece] = []
+    batch: list[Read] = []
     reached = weight = 0
     for read in reads:
-        cost = 1 if is_dense(read.target) else _BUFFERED_COST
+        cost = 1 if read.is_direct else _BUFFERED_COST
         for box in read.region.boxes(max(nbytes // cost, read.entry.dtype.itemsize)):
-            piece = _Piece(read.region.part(box), part_of(read.target, box))
+            piece = read._replace(region=read.region.part(box), target=part_of(read.target, box))
             gap = piece.region.offset - reached
             if batch and (weight >= nbytes or len(batch) == _BATCH_TENSORS or not 0 <= gap <= _MOST_GAP):
                 yield batch

@@ -50,6 +50,11 @@ def mark_as_parameter(tensor: torch.Tensor, is_parameter: bool) -> None:
         vars(tensor).pop("_is_param", None)
 
 
+def default_store() -> Any:
+    """The key-value store through which the ranks of the default process group found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def is_profiling() -> bool:
     return bool(profiler._is_profiler_enabled)
 

@@ -1,5 +1,6 @@
 """Files and folders on this machine."""
 
+import contextlib
 import errno
 import os
 import stat
@@ -11,7 +12,7 @@ from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View
 from aiotensor._native.io.atomic_writer import TempFile
 from aiotensor._native.io.mapped_file import MappedFile
-from aiotensor._native.io.reader import ReadKernel, SourceFile
+from aiotensor._native.io.reader import PrivateMapping, ReadKernel, SourceFile
 from aiotensor.errors import FormatError
 from aiotensor.stores.leftovers import temporary_name
 from aiotensor.stores.regions import Region
@@ -68,6 +69,10 @@ class FileSource(ByteSource):
     def add_read(self, op: OpBuilder, target: View, region: Region) -> None:
         op.run(ReadKernel(self._file, *region, target.dtype), target, None, 0, target.size)
 
+    def map(self) -> PrivateMapping:
+        with contextlib.closing(self.resume()) if self._suspended else contextlib.nullcontext(self) as source:
+            return PrivateMapping(source._file)
+
     def suspend(self) -> None:
         if self._can_reopen:
             self._suspended = True
@@ -77,7 +82,7 @@ class FileSource(ByteSource):
     def is_suspended(self) -> bool:
         return self._suspended
 
-    def resume(self) -> ByteSource:
+    def resume(self) -> "FileSource":
         source = FileSource(self.path, self.location)
         if source._file.fingerprint != self._file.fingerprint:
             source.close()

@@ -13,7 +13,7 @@ from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry, check_shape
 from aiotensor.files.formats.json_header import parse_object
 from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
-from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, check_table_size
+from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, Location, check_table_size
 
 _LENGTH_BYTES = 8
 _DATA_ALIGNMENT = 64
@@ -106,6 +106,18 @@ def read_header(source: ByteSource) -> Header:
     spans = [(*_span_of(f"{path}: tensor {name!r:.200}", fields), name) for name, fields in tensors.items()]
     _check_spans(path, spans, source.size - data_offset)
     return Header(source, metadata or {}, tensors, data_offset)
+
+
+def read_shard_header(index: Location, shard: str) -> Header:
+    try:
+        source = index.beside(shard).open()
+    except OSError as error:
+        error.add_note(f"{index.name} names it as one of the checkpoint's shards")
+        raise
+    try:
+        return read_header(source)
+    finally:
+        source.suspend()  # there may be more shards than descriptors
 
 
 def is_text_table(table: object) -> bool:

@@ -11,6 +11,7 @@ from aiotensor.errors import FormatError
 from aiotensor.files.entries import Entry
 from aiotensor.files.formats import safetensors
 from aiotensor.files.formats.json_header import parse_object
+from aiotensor.files.formats.pieces import PieceIndex
 from aiotensor.stores.advice import SAMPLE_BYTES, wrong_format
 from aiotensor.stores.remote import MOST_REQUESTS
 from aiotensor.stores.sources import MAX_TABLE_BYTES, ByteSource, Location, check_table_size
@@ -83,25 +84,17 @@ class Index:
         return [found[name] for name in names]
 
     def _read_shard(self, shard: str, names: list[str]) -> list[Entry]:
-        index = self.location.name
-        try:
-            source = self.location.beside(shard).open()
-        except OSError as error:
-            error.add_note(f"{index} names it as the shard that holds {names[0]!r}")
-            raise
-        try:
-            header = safetensors.read_header(source)
-        finally:
-            source.suspend()  # there may be more shards than descriptors
+        header = safetensors.read_shard_header(self.location, shard)
         for name in names:
             if name not in header.tensors:
                 raise FormatError(
-                    f"{index} is inconsistent: it puts {name!r} in {source.path}, which has no such tensor"
+                    f"{self.location.name} is inconsistent: it puts {name!r} in {header.source.path}, "
+                    "which has no such tensor"
                 )
         return header.entries(names)
 
 
-def read_index(source: ByteSource) -> Index:
+def read_index(source: ByteSource) -> Index | PieceIndex:
     assert source.location is not None
     return parse_index(source.location, index_text(source))
 
@@ -111,18 +104,40 @@ def index_text(source: ByteSource) -> bytes:
     return source.read(0, source.size)
 
 
-def parse_index(location: Location, text: bytes) -> Index:
+def parse_index(location: Location, text: bytes) -> Index | PieceIndex:
     path = location.name
     try:
         table = parse_object(text)
     except ValueError as error:
         raise wrong_format(path, "a checkpoint index", text[:SAMPLE_BYTES], str(error)) from None
-    weight_map, metadata = table.get("weight_map"), table.get("metadata")
-    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
-        raise FormatError(f"{path} is not a checkpoint index: it needs a weight_map of tensor names to files")
-    for shard in dict.fromkeys(weight_map.values()):
+    metadata = table["metadata"] if isinstance(table.get("metadata"), dict) else {}
+    index: Index | PieceIndex
+    match table:
+        case {"weight_map": dict(weight_map)} if all(isinstance(shard, str) for shard in weight_map.values()):
+            index = Index(location, weight_map, metadata)
+        case {"files": list(files)} if all(isinstance(shard, str) for shard in files):
+            shapes = table.get("shapes")
+            index = PieceIndex(location, files, shapes if isinstance(shapes, dict) else None, metadata)
+        case _:
+            raise FormatError(
+                f"{path} is not a checkpoint index: it needs a weight_map of tensor names to files"
+            )
+    for shard in dict.fromkeys(index.files):
         _check_shard_name(path, shard)
-    return Index(location, weight_map, metadata if isinstance(metadata, dict) else {})
+    return index
+
+
+def split(sizes: Mapping[str, int], most_bytes: int | None) -> list[list[str]]:
+    """Names in their order, in groups that stay within `most_bytes` unless one array alone is larger."""
+    groups: list[list[str]] = [[]]
+    filled = 0
+    for name, nbytes in sizes.items():
+        if groups[-1] and most_bytes is not None and filled + nbytes > most_bytes:
+            groups.append([])
+            filled = 0
+        groups[-1].append(name)
+        filled += nbytes
+    return groups
 
 
 def encode_index(metadata: Mapping[str, Any], **tables: Any) -> bytes:

@@ -2,20 +2,22 @@
 
 The JSON is `{"version": 1, "tree": ..., "names": [...], "ties": {...}}`. `tree` is the structure as trees.py
 spells it, and `names` has a name for each of its arrays. An array that is in several places is stored under
-the first of their names, and `ties` maps each of the others to that one.
+the first of their names, and `ties` maps each of the others to that one. `"added": ["format"]` says that this
+key of the metadata is not the user's. Version 2 is the same, for a tree that has a Counter, or values that
+differ between ranks.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from aiotensor import trees
 from aiotensor.errors import FormatError
 from aiotensor.files.formats.json_header import parse_object
 
 METADATA_KEY = "aiotensor.tree"
-VERSION = 1
+VERSION = 2
 
 
 def dotted(path: trees.TreePath) -> str:
@@ -37,63 +39,76 @@ def name_leaves(leaves: Sequence[trees.Leaf], reserved: str) -> list[str]:
     return names
 
 
-def encode(structure: Any, names: list[str], ties: dict[str, str]) -> dict[str, str]:
-    """What to add to the metadata: nothing for a plain dict of arrays, which the names alone describe."""
+def encode(
+    structure: Any, names: list[str], ties: dict[str, str], metadata: Mapping[str, str] | None
+) -> Mapping[str, str] | None:
+    """The user's metadata with the tree. A plain dict of arrays adds nothing, since the names describe it."""
     plain = {"dict": [[name, {"array": position}] for position, name in enumerate(names)]}
     if structure == plain and not ties:
-        return {}
-    table = {"version": VERSION, "tree": structure, "names": names, "ties": ties}
-    return {METADATA_KEY: json.dumps(table, separators=(",", ":"), allow_nan=False)}
+        return metadata
+    text = json.dumps(structure)  # a quote inside a string is escaped, so only a node can match
+    version = 2 if '{"counter":' in text or '{"ranks":' in text else 1
+    table = {"version": version, "tree": structure, "names": names, "ties": ties}
+    metadata = dict(metadata or {})
+    # This may be a model's state. Hugging Face's readers refuse metadata that names no format.
+    pairs = structure.get("dict", ()) if isinstance(structure, dict) else ()
+    if "format" not in metadata and any(isinstance(node, dict) and "array" in node for _, node in pairs):
+        metadata["format"], table["added"] = "pt", ["format"]
+    return metadata | {METADATA_KEY: json.dumps(table, separators=(",", ":"), allow_nan=False)}
+
+
+def users_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    is_added = str(metadata.get(METADATA_KEY)).endswith(',"added":["format"]}')
+    ours = (METADATA_KEY, "format") if is_added else (METADATA_KEY,)
+    return {key: value for key, value in metadata.items() if key not in ours}
 
 
 @dataclass(frozen=True, slots=True)
-class _Name:
+class StoredName:
+    """Stands for an array in the outline of a stored tree."""
+
     text: str
 
 
-class StoredTree:
-    """A tree that is known to agree with the tensors of its checkpoint."""
+@dataclass(frozen=True, slots=True)
+class PerRank:
+    """Stands for what differed between the ranks of a save, where the load has another number of them."""
 
-    def __init__(self, structure: Any, names: list[str], ties: dict[str, str]) -> None:
-        self._structure = structure
-        self._names = names
-        self._outline = trees.unflatten(structure, list(map(_Name, names)))
-        self.stored_as = {name: ties.get(name, name) for name in names}
-
-    def name_at(self, path: trees.TreePath) -> str | None:
-        """The name of the array that these keys lead to, if there is one."""
-        node = self._outline
-        for key in path:
-            if isinstance(node, list | tuple) and isinstance(key, int) and 0 <= key < len(node):
-                node = node[key]
-            else:
-                node = node.get(key) if isinstance(node, dict) else None
-        return node.text if isinstance(node, _Name) else None
-
-    def build(self, arrays: Mapping[str, Any]) -> Any:
-        return trees.unflatten(self._structure, [arrays[name] for name in self._names])
+    world_size: int
 
 
-def decode(path: str, metadata: Mapping[str, Any], tensors: Collection[str]) -> StoredTree | None:
-    """The tree that a checkpoint's metadata describes, or None if it describes none."""
+class StoredTree(NamedTuple):
+    outline: Any
+    stored_as: dict[str, str]  # every name, with that of the stored tensor. Tied names share one
+
+
+def decode(
+    path: str, metadata: Mapping[str, Any], tensors: Collection[str], rank: int, world_size: int
+) -> StoredTree | None:
+    """The tree that a checkpoint's metadata describes, as one rank gets it. None if it describes none."""
+
+    def pick(values: list[Any]) -> Any:
+        return values[rank] if len(values) == world_size else PerRank(len(values))
+
     if METADATA_KEY not in metadata:
         return None
     try:
-        return _decode(metadata[METADATA_KEY], tensors)
+        return _decode(metadata[METADATA_KEY], tensors, pick)
     except ValueError as error:
         raise FormatError(
             f"{path}: the tree in its metadata cannot be read: {error}. With names=, tensors load without it"
         ) from None
 
 
-def _decode(text: object, tensors: Collection[str]) -> StoredTree:
+def _decode(text: object, tensors: Collection[str], pick: Callable[[list[Any]], Any]) -> StoredTree:
     match parse_object(text) if isinstance(text, str) else None:
         case {"version": int(version)} if version > VERSION:
             raise ValueError(f"it has version {version!r:.20}, which needs a later release of aiotensor")
-        case {"version": 1, "tree": structure, "names": list(names), "ties": dict(ties)} if all(
+        case {"version": 1 | 2, "tree": structure, "names": list(names), "ties": dict(ties)} if all(
             isinstance(name, str) for name in (*names, *ties.values())
         ):
-            tree = StoredTree(structure, names, ties)
+            outline = trees.unflatten(structure, list(map(StoredName, names)), pick)
+            tree = StoredTree(outline, {name: str(ties.get(name, name)) for name in names})
         case _:
             raise ValueError("it needs a version, a tree, names and ties")
     if strays := set(tree.stored_as.values()).symmetric_difference(tensors):
