@@ -232,7 +232,7 @@ class TestPlacement:
         # No accelerator is needed to see which tensors PyTorch is asked to pin.
         pinned, lock = [], threading.Lock()
 
-        def pin(tensor):
+        def pin(tensor, device=None):
             with lock:
                 pinned.append(tensor.clone())
                 return pinned[-1]

@@ -120,7 +120,8 @@ def test_a_collate_that_stops_ends_only_its_own_workers_stream():
 def test_it_has_every_argument_and_attribute():
     ours, theirs = (inspect.signature(kind.__init__).parameters for kind in (DataLoader, data.DataLoader))
     spelled = [[(p.name, p.kind, p.default) for p in found.values()] for found in (ours, theirs)]
-    assert spelled[0][:-2] == spelled[1] and list(ours)[-2:] == ["runtime", "convert"]
+    added = ["runtime", "convert"] if torch.__version__ >= "2.6" else ["in_order", "runtime", "convert"]
+    assert spelled[0][: -len(added)] == spelled[1] and list(ours)[-len(added) :] == added
     loader, original = (kind(range(10), 3, shuffle=True) for kind in (DataLoader, data.DataLoader))
     assert isinstance(loader, data.DataLoader) and len(loader) == len(iter(loader)) == 4
     for name, value in vars(original).items():

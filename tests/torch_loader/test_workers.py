@@ -1,6 +1,8 @@
 """Worker processes: their shared memory, their failures, and their end."""
 
 import contextlib
+import ctypes
+import errno
 import multiprocessing
 import os
 import select
@@ -238,9 +240,9 @@ class TestFailures:
 
 
 def has_ended(pid, timeout=0):
-    try:
-        handle = os.pidfd_open(pid)
-    except ProcessLookupError:
+    # pidfd_open, which conda's Python lacks. It has this number on every architecture.
+    if (handle := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        assert ctypes.get_errno() == errno.ESRCH
         return True
     with open(handle) as process:
         return bool(select.select([process], [], [], timeout)[0])

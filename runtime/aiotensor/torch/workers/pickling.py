@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from aiotensor._native.bindings.dlpack import ImportedTensor
 from aiotensor.interop.torch_internals import typed_storage, untyped_storage
 from aiotensor.torch.native import is_plain
 
@@ -32,9 +33,9 @@ def _typed_storage_on(buffer: Any, dtype: torch.dtype) -> Any:
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> pickle.PickleBuffer:
-    # Through DLPack, since `numpy()` would forbid the storage ever to be resized.
+    # `numpy()` would forbid resizing the storage, and `np.from_dlpack` of older PyTorch is read-only.
     tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return pickle.PickleBuffer(np.from_dlpack(tensor).data if storage.nbytes() else bytearray())
+    return pickle.PickleBuffer(ImportedTensor(torch.to_dlpack(tensor)) if storage.nbytes() else bytearray())
 
 
 class _Pickler(ForkingPickler):
