@@ -5,12 +5,16 @@ import os
 import numpy as np
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libcpp.string cimport string
 from libcpp.vector cimport vector
 
 from aiotensor.errors import FormatError
 
+
+cdef extern from "io/file_range.h" namespace "io" nogil:
+    const size_t TAR_BLOCK
+    uint32_t fingerprint_of(const uint8_t* header)
 
 cdef extern from "io/tar.h" namespace "io::tar" nogil:
     enum Outcome:
@@ -41,10 +45,17 @@ cdef extern from "io/tar.h" namespace "io::tar" nogil:
 
 NO_LABEL = NOT_A_LABEL
 MOST_ENDINGS = ENDING_LIMIT
-cdef object FOUND = np.dtype(
+FOUND = np.dtype(
     [("offset", "u8"), ("size", "u8"), ("label", "i8")]
     + [(name, "u4") for name in ("fingerprint", "sample", "ending", "unused")]
 )
+
+
+def fingerprint(const uint8_t[::1] header not None):
+    """What the index has for the member whose header these bytes begin with."""
+    if <size_t>header.shape[0] < TAR_BLOCK:
+        raise ValueError("a tar header is longer")
+    return fingerprint_of(&header[0])
 
 
 def index_tar(int descriptor, uint64_t size, str path not None):

@@ -5,6 +5,8 @@ import datetime
 import hashlib
 import http.server
 import json
+import os
+import shutil
 import socket
 import subprocess
 import threading
@@ -12,6 +14,8 @@ import time
 import traceback
 from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
+
+import pytest
 
 KEY, SECRET = "dummy-key", "dummy-secret"
 BUCKET = "models"
@@ -48,6 +52,9 @@ def free_ports(count):
 @contextlib.contextmanager
 def s3_server(folder):
     """Runs SeaweedFS's `weed` on `folder`, and gives its port once `BUCKET` takes objects."""
+    pytest.importorskip("obstore")
+    if shutil.which("weed") is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS's `weed` is not on PATH")
     from obstore.exceptions import BaseError
     from obstore.store import S3Store
 

@@ -4,7 +4,6 @@ import asyncio
 import datetime
 import io
 import os
-import shutil
 import sys
 import threading
 import types
@@ -206,8 +205,6 @@ async def test_wrong_urls_and_options(rt, web, monkeypatch):
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
-    if shutil.which("weed") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS's `weed` is not on PATH")
     with servers.s3_server(tmp_path_factory.mktemp("s3")) as port:
         yield servers.s3_options(port)
 

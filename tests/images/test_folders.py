@@ -102,7 +102,7 @@ def test_a_pattern_gives_its_matches_sorted(tmp_path):
         (["a.jpg", float("nan")], TypeError, "got nan"),
         ([JPEG], TypeError, "must be a str"),
         (["a\0b"], ValueError, "null character"),
-        (["s3://bucket/a.jpg"], ValueError, "not a local path"),
+        (["ftp://127.0.0.1/a.jpg"], ValueError, "scheme must be one of"),
         (7, TypeError, "a pattern or a list"),
     ],
 )

@@ -127,7 +127,7 @@ def test_wrong_arguments_say_what_to_do(tmp_path):
         ((tmp_path / "*.bin", 2), FileNotFoundError, "no file matches"),
         ((tmp_path, 2), IsADirectoryError, "glob"),
         ((tmp_path / "pipe", 2), ValueError, "not a regular file"),
-        (("s3://bucket/t.bin", 2), ValueError, "not a local path"),
+        (("pipe:cat t.bin", 2), ValueError, "is a command"),
         (([], 2), ValueError, "empty"),
         ((TOKENS, 2), TypeError, "a path must be"),
     ]:

@@ -15,6 +15,7 @@ from aiotensor.batches.maker import BatchMaker, BatchSettings
 from aiotensor.cancellation import finish, finish_if_cancelled
 from aiotensor.data import samplers
 from aiotensor.data import state as stored
+from aiotensor.data.columns.given import with_urls_opened
 from aiotensor.data.drivers import open_driver
 from aiotensor.data.epoch import AsyncBatches, Batches, Epoch
 from aiotensor.data.order import Sampling, Uneven, as_cumulative_weights, as_key
@@ -24,6 +25,9 @@ from aiotensor.data.sources.base import Marks, Settings
 from aiotensor.errors import ClosedError
 from aiotensor.interop.frameworks import FrameworkName, as_framework
 from aiotensor.runtime import Runtime, check_runtime
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.paths import PathLike, StorageOptions
+from aiotensor.stores.remote import StoreSession
 from aiotensor.threads import GRACE, LoopThread
 
 
@@ -61,6 +65,7 @@ class DataLoader:
         weights: A number for each sample. An epoch then draws as many samples by them, with replacement.
         reshuffle: With "always", every new loop is the next epoch, as in PyTorch. With "finished", a loop
             that was left early is started again, in the same order.
+        storage_options, cache_dir, cache_limit: For .npy columns that are URLs, as in `Files`.
 
     Example:
         augment = at.Image(224, crop="random_resized", flip=True)
@@ -93,6 +98,9 @@ class DataLoader:
         framework: FrameworkName | None = None,
         weights: Any = None,
         reshuffle: Literal["finished", "always"] = "always",
+        storage_options: StorageOptions = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
     ) -> None:
         check_runtime("DataLoader", rt)
         rt._engine.check_open(b"DataLoader")
@@ -128,7 +136,12 @@ class DataLoader:
             collate,
             None if concurrency is None else as_integer("DataLoader", "concurrency", concurrency, least=0),
         )
-        self._source = open_source(source, self._settings)
+        session, cache = (
+            StoreSession("DataLoader", storage_options),
+            Cache("DataLoader", cache_dir, cache_limit),
+        )
+        are_given = (storage_options, cache_dir, cache_limit) != (None, None, DEFAULT_LIMIT)
+        self._source = open_source(with_urls_opened(source, session, cache, are_given), self._settings)
         if concurrency == 0 and self._source.is_async:
             raise ValueError("DataLoader: an async source runs in tasks, so concurrency must be at least 1")
         self._weights_checksum = None

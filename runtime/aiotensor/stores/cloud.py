@@ -9,6 +9,7 @@ from aiotensor.extras import require
 from aiotensor.stores.requests import (
     BLOCK_BYTES,
     CLIENT_OPTION,
+    EMPTY_VERSION,
     STALL_SECONDS,
     UNKNOWN_VERSION,
     Address,
@@ -25,7 +26,7 @@ ENVIRONMENT_PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_"}
 _MOST_PARTS = 10_000  # S3's limit for one upload
 # obstore cannot tell an upload that has stalled from a slow one, so a part gets the time for this rate.
 _SLOWEST_UPLOAD = 8 << 10  # bytes a second
-_NO_RANGES = re.compile(r"non-partial response|Range request not supported|status code: 416")
+_NO_RANGES = re.compile(r"non-partial response|Range request not supported")
 _NETWORK_CAUSES = r"(TimedOut|Connection(Refused|Reset)|dns error|InvalidCertificate)"
 _PROFILE_REMEDY = (
     "obstore does not read AWS_PROFILE. Run `eval $(aws configure export-credentials --format env)`, or "
@@ -101,8 +102,8 @@ class CloudClient:
                 lambda: self._reader.get(address.text, options={"range": span} if span else {})
             )
         except RequestError as error:
-            if span and _NO_RANGES.search(str(error)):
-                return UNKNOWN_VERSION, None
+            if span and (error.status == 416 or _NO_RANGES.search(str(error))):
+                return EMPTY_VERSION if error.status == 416 else UNKNOWN_VERSION, None
             raise
         version = _version_of(response.meta)
         if sink is None:

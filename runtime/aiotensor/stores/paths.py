@@ -22,6 +22,7 @@ _MOST_EXPANDED = 10_000_000  # names from the braces of one pattern
 _CHECK_EVERY = 100_000  # of the URLs that braces stand for, so that a mistyped range soon ends
 _SCHEME = re.compile(r"([a-z][a-z0-9+]{1,15})://", re.IGNORECASE)
 _BRACES = re.compile(r"\{(\d{1,18}\.\.\d{1,18}|[^{}]*,[^{}]*)\}")
+_IN_MEMORY = {"save": " (at.dumps gives bytes)", "load": " (at.loads reads bytes in memory)"}
 _EXAMPLES = {"Files": "*.jpg", "TarShards": "*.tar", "Table": "*.parquet", "Tokens": "*.bin"}
 
 
@@ -77,14 +78,17 @@ def _as_text(operation: str, given: Any, hint: str = "") -> str:
 def as_location(operation: str, given: PathLike | bytes, storage_options: StorageOptions) -> LocalPath | Url:
     """Checks the arguments, and touches neither the disk nor the network."""
     session = StoreSession(operation, storage_options)
-    in_memory = "at.dumps gives bytes" if operation == "save" else "at.loads reads bytes in memory"
-    hint = "" if isinstance(given, str | os.PathLike) else f" ({in_memory})"
+    hint = "" if isinstance(given, str | os.PathLike) else _IN_MEMORY.get(operation, "")
     path = _as_text(operation, os.fsdecode(given) if isinstance(given, bytes) else given, hint)
     return Url(session, path) if is_url(path) else LocalPath(path)
 
 
 def _check_is_local(operation: str, path: str) -> None:
-    if is_url(path) or path.startswith("pipe:"):
+    if path.startswith("pipe:"):  # as WebDataset takes it
+        raise ValueError(
+            f"{operation}: {without_secrets(path):.200} is a command; give the path or URL itself"
+        )
+    if is_url(path):
         raise ValueError(
             f"{operation}: {without_secrets(path):.200} is not a local path; download it, or mount it"
         )

@@ -43,7 +43,7 @@ _LONG_PAUSE = 5  # seconds, which the log explains
 _URL = re.compile(r"(?P<root>[^/]*//[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.DOTALL)
 _WEB_ROOT = re.compile(r"\w+://(.*@)?([^:@]+|\[.*\])(:\d*)?")
 # The parts of a query that say who may read an object, and until when, and not which object it is.
-_SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-(amz|goog)-[\w-]+|s(ig|e|t|k\w+)|signature|expires|policy)=[^&]*")
+_SIGNATURE = re.compile(r"(?i)(?<=[?&])(x-(amz|goog)-[\w-]+|s(ig|e|t|k\w+)|signature|expires|policy)=[^&\0]*")
 
 _downloads = ThreadPool(MOST_REQUESTS, "download")
 
@@ -51,6 +51,11 @@ _downloads = ThreadPool(MOST_REQUESTS, "download")
 def without_secrets(text: str) -> str:
     """`text` with no user name, password or query in any of its URLs."""
     return re.sub(r"(://[^\s?#]*)[?#]\S*", r"\1", re.sub(r"://[^/\s]*@", "://", text))
+
+
+def without_signatures(text: str) -> str:
+    """The same for URLs that name the same objects, however often they have been signed anew."""
+    return _SIGNATURE.sub("", text) if "?" in text else text
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
@@ -158,7 +163,7 @@ class Url(Location):
     @property
     def identity(self) -> Identity:
         endpoints = [str(value) for name, value in self.session.options.items() if "endpoint" in name.lower()]
-        store = without_secrets(self.root), _SIGNATURE.sub("", self._query), *endpoints
+        store = without_secrets(self.root), without_signatures(self._query), *endpoints
         return Identity(store, self._path.strip("/"))
 
     def _at(self, folder: str, name: str) -> "Url":

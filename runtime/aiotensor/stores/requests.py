@@ -45,6 +45,7 @@ class ObjectVersion(NamedTuple):
 
 
 UNKNOWN_VERSION = ObjectVersion(-1, "", False)
+EMPTY_VERSION = ObjectVersion(0, "", False)  # what 416 says, in answer to a request for the first bytes
 
 
 @dataclass(slots=True)

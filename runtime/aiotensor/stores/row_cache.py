@@ -62,9 +62,9 @@ class RowCache:
                 "for another folder", self._cache.operation, self._cache.cache_dir, error.strerror,
             )  # fmt: skip
 
-    def version_of(self, row: int) -> int:
-        """The version under which the row seems to be kept, or 0."""
-        return self._slot(row)[2]
+    def has(self, row: int) -> bool:
+        """Whether some version of the row seems to be kept."""
+        return self._slot(row)[2] != 0
 
     def _slot(self, row: int) -> tuple[int, ...]:
         with suppress(OSError, IndexError, struct.error):

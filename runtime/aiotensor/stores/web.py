@@ -21,9 +21,9 @@ from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 from aiotensor.stores.requests import (
     BLOCK_BYTES,
     CLIENT_OPTION,
+    EMPTY_VERSION,
     SECRET_NAME,
     STALL_SECONDS,
-    UNKNOWN_VERSION,
     Address,
     ObjectVersion,
     RequestError,
@@ -68,7 +68,7 @@ class WebClient:
         origin, connection, response = self._resolve(address, span)
         try:
             if response.status == 416 and span:
-                return UNKNOWN_VERSION, None
+                return EMPTY_VERSION, None
             if response.status not in (200, 206 if span else 200):
                 reason = http.client.responses.get(response.status, "")  # the server's own may hold secrets
                 cause = f"The server answered {response.status} {reason}"

@@ -8,6 +8,8 @@ from aiotensor.batches.rows import Field, Rows
 class Column(ABC):
     """Rows that a loader reads by their numbers. A source is a mapping of names to these."""
 
+    _is_remote = False  # its rows take requests, so a loader reads more batches at once
+
     @abstractmethod
     def __len__(self) -> int: ...
 

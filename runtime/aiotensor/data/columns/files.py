@@ -1,13 +1,19 @@
 """Files: a column with a file for each row."""
 
 import os
+from collections.abc import Mapping
 from typing import Self
 
 from aiotensor._native.io.file_ranges import FileRanges
 from aiotensor.batches.fetched import Encoded
 from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.base import Column
-from aiotensor.stores.paths import PackedNames, Paths, as_paths, pack
+from aiotensor.data.columns.remote import RemoteEncoded
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.paths import PackedNames, PathLike, Paths, StorageOptions, as_paths, is_url, pack
+from aiotensor.stores.remote import StoreSession, Url, without_secrets
+from aiotensor.stores.requests import ObjectVersion
+from aiotensor.stores.rows import RemoteFiles
 
 
 class Files(Column):
@@ -16,16 +22,39 @@ class Files(Column):
     No file is opened until its batch is read, so one that is missing is an error in that batch's place.
 
     Args:
-        paths: A list of paths, whose order is kept; or a pattern such as "photos/**/*.jpg", whose matches
-            are sorted.
+        paths: A list of paths or of URLs, whose order is kept; or a pattern such as "photos/**/*.jpg", whose
+            matches are sorted.
+        storage_options, cache_dir, cache_limit: For URLs: the keyword arguments of `obstore.store.from_url`,
+            the folder of the cache, and the most bytes of fetched rows that it keeps.
 
     Example:
         source = {"image": at.Files(frame["path"]), "label": frame["label"].to_numpy()}
         loader = at.DataLoader(rt, source, 64, convert={"image": at.Image(224)})
     """
 
-    def __init__(self, paths: Paths) -> None:
-        self._paths = PackedNames(pack(as_paths("Files", paths, order=str)))
+    _remote: RemoteFiles | None = None
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        storage_options: StorageOptions = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
+    ) -> None:
+        session, cache = StoreSession("Files", storage_options), Cache("Files", cache_dir, cache_limit)
+        listed: dict[str, ObjectVersion] = {}
+        found = as_paths("Files", paths, order=str, session=session, versions=listed)
+        self._paths = PackedNames(pack(found))
+        if is_url(found[0]):
+            self._fetch_from(session, found, listed, cache)
+
+    def _fetch_from(
+        self, session: StoreSession, urls: list[str], listed: Mapping[str, ObjectVersion], cache: Cache
+    ) -> None:
+        session.connect(Url(session, urls[0]))
+        self._remote = RemoteFiles(session, self._paths, list(map(listed.get, urls)), cache)
+        self._is_remote = True
 
     @classmethod
     def _of_packed(cls, paths: bytes) -> Self:
@@ -35,14 +64,16 @@ class Files(Column):
 
     @property
     def paths(self) -> list[str]:
-        """The absolute path of each row, in a new list."""
+        """The absolute path or the URL of each row, in a new list."""
         return os.fsdecode(self._paths.data).split("\0")[:-1]
 
     def __len__(self) -> int:
         return len(self._paths)
 
     def _rows(self, field: Field) -> Rows:
+        if (remote := self._remote) is not None:
+            return RemoteEncoded(field, remote.read, lambda row: remote.url(row).name)
         return Encoded(field, FileRanges(self._paths.data, self._paths.starts), self._paths.__getitem__)
 
     def __repr__(self) -> str:
-        return f"Files({len(self):,} paths, from {self._paths[0]!r} on)"
+        return f"Files({len(self):,} paths, from {without_secrets(self._paths[0])!r} on)"

@@ -10,7 +10,11 @@ import numpy as np
 
 from aiotensor.data.columns.files import Files
 from aiotensor.dtypes import Array
-from aiotensor.stores.paths import as_absolute, pack
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.paths import PathLike, StorageOptions, as_absolute, as_location, pack
+from aiotensor.stores.remote import Url
+from aiotensor.stores.requests import ObjectVersion
+from aiotensor.stores.rows import at_once
 
 _ENDINGS = tuple(
     f".{ending}"
@@ -28,6 +32,10 @@ _SYSTEM_FOLDERS = {
 }
 
 
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """By its ending; or, if it has none, by its first bytes."""
     if "." in entry.name or not entry.is_file():
@@ -41,7 +49,7 @@ def _list(folder: str) -> tuple[list[str], list[str]]:
     folders, images = [], []
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+            if _is_hidden(entry.name):
                 continue
             if entry.is_dir():
                 folders.append(entry.path)
@@ -58,6 +66,36 @@ def _walk(folder: str, ancestors: tuple[os.stat_result, ...]) -> Iterator[tuple[
         yield folder, images
         for subfolder in folders:
             yield from _walk(subfolder, (*ancestors, status))
+
+
+def _images_on_disk(root: str) -> Iterator[tuple[str, list[str]]]:
+    """Each subfolder's name with the paths of its images. Those in `root` itself come first, under ""."""
+    if os.path.isfile(root):
+        raise NotADirectoryError(
+            f"ImageFolder: {root} is a file. Unpack it first, or read a tar with at.TarShards"
+        )
+    folders, loose = _list(root)
+    yield "", loose
+    for folder in folders:
+        walked = sorted(_walk(folder, (os.stat(root),)))
+        yield os.path.basename(folder), [path for _, paths in walked for path in paths]
+
+
+def _images_in_store(root: Url, listed: dict[str, ObjectVersion]) -> Iterator[tuple[str, list[str]]]:
+    """As `_images_on_disk`, with URLs. `listed` gets their versions."""
+    keys = {
+        key: v for key, v in root.listing(is_deep=True).items() if not any(map(_is_hidden, key.split("/")))
+    }
+    bare = [key for key, version in keys.items() if "." not in key.rpartition("/")[2] and version.size]
+    starts = dict(zip(bare, at_once(lambda key: root.inside(key).get((0, 12))[1], bare), strict=True))
+    images: dict[str, list[str]] = {"": []}
+    prefix = root.name.rstrip("/") + "/"
+    for key in sorted(keys, key=lambda key: key.rpartition("/")[::2]):
+        urls = images.setdefault(key.partition("/")[0] if "/" in key else "", [])
+        if key.lower().endswith(_ENDINGS) or _SIGNATURES.match(starts.get(key) or b""):
+            urls.append(prefix + key)
+            listed[urls[-1]] = keys[key]
+    return iter(sorted(images.items()))
 
 
 def _as_classes(given: Iterable[str]) -> list[str]:
@@ -99,9 +137,11 @@ class ImageFolder(Mapping[str, Any]):
     torchvision's order. Hidden files, `__MACOSX` and files that are not images are passed over.
 
     Args:
-        root: The folder. A class's images may lie at any depth in its subfolder.
+        root: The folder, or its URL in a store. A class's images may lie at any depth in its subfolder.
         classes: The names of the classes, in the order of their labels; by default the subfolders, sorted.
             Give a validation folder the training folder's, and it may lack some of them.
+        storage_options, cache_dir, cache_limit: For URLs: the keyword arguments of `obstore.store.from_url`,
+            the folder of the cache, and the most bytes of fetched rows that it keeps.
 
     Raises:
         FileNotFoundError: There is no such folder, or no image in it; or, without `classes`, a subfolder
@@ -114,20 +154,26 @@ class ImageFolder(Mapping[str, Any]):
         print(len(folder["label"]), "images of", folder.classes)
     """
 
-    def __init__(self, root: str | os.PathLike[str], classes: Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        root: PathLike,
+        classes: Iterable[str] | None = None,
+        *,
+        storage_options: StorageOptions = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
+    ) -> None:
         classes = None if classes is None else _as_classes(classes)
-        self._root = as_absolute("ImageFolder", root)
-        if os.path.isfile(self._root):
-            raise NotADirectoryError(
-                f"ImageFolder: {self._root} is a file. Unpack it first, or read a tar with at.TarShards"
-            )
-        folders, loose = _list(self._root)
-        above = (os.stat(self._root),)
-        packed, counts = [], {}
-        for folder in folders:
-            images = [path for _, paths in sorted(_walk(folder, above)) for path in paths]
+        cache, listed = Cache("ImageFolder", cache_dir, cache_limit), dict[str, ObjectVersion]()
+        if isinstance(url := as_location("ImageFolder", root, storage_options), Url):
+            self._root, folders = url.name, _images_in_store(url, listed)
+        else:
+            self._root = as_absolute("ImageFolder", root)
+            folders = _images_on_disk(self._root)
+        (_, loose), packed, counts = next(folders), [], {}
+        for name, images in folders:
             packed.append(pack(images))
-            counts[os.path.basename(folder)] = len(images)
+            counts[name] = len(images)
         if not any(counts.values()):
             remedy = "; for images without classes, use at.Files" if loose else ""
             raise FileNotFoundError(
@@ -135,7 +181,10 @@ class ImageFolder(Mapping[str, Any]):
                 f"{os.path.join(self._root, 'cat', '1.jpg')}{remedy}"
             )
         self._classes, labels = _label(self._root, counts, classes)
-        self._columns = {"image": Files._of_packed(b"".join(packed)), "label": labels}
+        files = Files._of_packed(b"".join(packed))
+        if isinstance(url, Url):
+            files._fetch_from(url.session, files.paths, listed, cache)
+        self._columns = {"image": files, "label": labels}
 
     @property
     def classes(self) -> list[str]:

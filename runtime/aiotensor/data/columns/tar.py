@@ -1,6 +1,7 @@
 """TarShards: tar files in WebDataset's layout, as a column for each ending."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +11,19 @@ from aiotensor._native.io.tar_index import NO_LABEL
 from aiotensor.batches.fetched import Encoded, Values
 from aiotensor.batches.rows import Checked, Field, Reordered, Rows
 from aiotensor.batches.stored import Dense
+from aiotensor.data.columns import tar_scans
 from aiotensor.data.columns.base import Column
-from aiotensor.data.columns.tar_index import TarIndex
+from aiotensor.data.columns.remote import RemoteEncoded
+from aiotensor.data.columns.tar_index import RemoteMembers, TarIndex
+from aiotensor.data.columns.tar_scans import TarShard
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
-from aiotensor.stores.paths import PackedNames, Paths, as_paths
+from aiotensor.stores.advice import SAMPLE_BYTES, TAR, advice_for_start
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.paths import PackedNames, PathLike, Paths, StorageOptions, as_location, as_paths, is_url
+from aiotensor.stores.remote import StoreSession, Url
+from aiotensor.stores.rows import at_once, first_bytes
+from aiotensor.stores.sources import write_now
 
 _KEY = "__key__"
 
@@ -26,8 +35,10 @@ def _kind(ending: str) -> str:
 class _Members(Column):
     """Each sample's member with the first of `endings` that it has."""
 
-    def __init__(self, index: TarIndex, endings: list[str]) -> None:
+    def __init__(self, index: TarIndex, endings: list[str], remote: RemoteMembers | None) -> None:
         self._index = index
+        self._remote = remote
+        self._is_remote = remote is not None
         self._endings = endings
         entries = np.concatenate([index.entries_of(ending) for ending in endings])
         # Only the samples that have one are listed, so a stray file's column takes no room.
@@ -47,10 +58,11 @@ class _Members(Column):
 
     def _rows(self, field: Field) -> Rows:
         entries = self._entries()
-        rows = Reordered.selection(
-            Encoded(field, self._index.ranges(), self._index.name_of, self._parse), entries
-        )
-        return self._checked(rows, entries, entries < 0)
+        if self._remote is None:
+            rows: Rows = Encoded(field, self._index.ranges(), self._index.name_of, self._parse)
+        else:
+            rows = RemoteEncoded(field, self._remote.read, self._index.name_of, self._parse)
+        return self._checked(Reordered.selection(rows, entries), entries, entries < 0)
 
     def _checked(self, rows: Rows, entries: Array, is_bad: Array) -> Rows:
         def errors(asked: Array) -> dict[int, Exception]:
@@ -107,15 +119,26 @@ class _Keys(Column):
         return Values(field, lambda rows: [self._keys[row] for row in rows.tolist()], is_text=True)
 
 
+def _remote_shard(url: Url) -> TarShard:
+    version, start = first_bytes(url, SAMPLE_BYTES)
+    if advice := advice_for_start(bytes(start), TAR):  # before it is downloaded
+        raise FormatError(f"TarShards: {url.name} is not a tar file: {advice}")
+    return TarShard(url.name, version.size, url, version)
+
+
 class TarShards(Mapping[str, Column]):
     """Uncompressed tar files in WebDataset's layout, as a column for each ending, and "__key__".
 
     The members 0001.jpg and 0001.cls make the sample with the key "0001". "cls" is an integer, "txt" is
     text, "json" is parsed, and any other ending is bytes. `shards["jpg;png"]` is a column of whichever of
-    those a sample has. The headers are read once, here, so a loader shuffles across all the files.
+    those a sample has. The headers are read once, here, so a loader shuffles across all the files. Behind
+    a URL that takes a download of each shard, and the result is cached.
 
     Args:
-        paths: A path, a pattern such as "train-*.tar" or "train-{000..146}.tar", or a list of those.
+        paths: A path or a URL, a pattern such as "train-*.tar" or "train-{000..146}.tar", or a list of those.
+        index: What `save_index` wrote, so that the shards need not be read now. It may have more of them.
+        storage_options, cache_dir, cache_limit: For URLs: the keyword arguments of `obstore.store.from_url`,
+            the folder of the cache, and the most bytes of fetched rows that it keeps.
 
     Raises:
         FormatError: A file is compressed, truncated or damaged.
@@ -126,9 +149,43 @@ class TarShards(Mapping[str, Column]):
         loader = at.DataLoader(rt, source, 256, shuffle=True, convert={"image": at.Image(224)})
     """
 
-    def __init__(self, paths: Paths) -> None:
-        self._index = TarIndex(as_paths("TarShards", paths, all_patterns=True))
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        index: PathLike | None = None,
+        storage_options: StorageOptions = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
+    ) -> None:
+        self._session = session = StoreSession("TarShards", storage_options)
+        cache = Cache("TarShards", cache_dir, cache_limit)
+        found = as_paths("TarShards", paths, all_patterns=True, session=session)
+        if is_url(found[0]):
+            self._shards = at_once(_remote_shard, [Url(session, url) for url in found])
+        else:
+            self._shards = [TarShard(path, os.path.getsize(path)) for path in found]
+        if index is None:
+            scans, is_exact = tar_scans.scan_shards(self._shards, cache), True
+        else:
+            scans, is_exact = tar_scans.read_index(
+                as_location("TarShards", index, storage_options), self._shards
+            )
+        self._index = TarIndex([shard.name for shard in self._shards], scans)
+        self._remote = (
+            RemoteMembers(self._index, self._shards, not is_exact, cache) if is_url(found[0]) else None
+        )
         self._columns: dict[str, Column] = {_KEY: _Keys(self._index.keys)}
+
+    def save_index(self, path: PathLike) -> None:
+        """Write the index to a path or a store's URL, for `index=`. It also serves copies of the shards.
+
+        A URL is reached with this object's `storage_options`. It blocks, and replaces the file in one step.
+        """
+        location = as_location("save_index", path, self._session.options)
+        if isinstance(location, Url) and location.is_web:
+            raise ValueError(f"save_index: {location.name} can only be read; save to a path or a store's URL")
+        write_now(location.pending_write(tar_scans.encode_index(self._shards, self._index.scans())))
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
@@ -139,7 +196,8 @@ class TarShards(Mapping[str, Column]):
                     f"{self._index.dotted_advice(wanted)}"
                 )
             are_labels = all(_kind(ending) == "cls" for ending in endings)
-            self._columns[name] = (_Labels if are_labels else _Members)(self._index, endings)
+            kind, remote = (_Labels, None) if are_labels else (_Members, self._remote)
+            self._columns[name] = kind(self._index, endings, remote)
         return self._columns[name]
 
     def __iter__(self) -> Iterator[str]:

@@ -1,38 +1,27 @@
 """The index of a set of tar files: where each member lies, and which sample and ending it belongs to."""
 
-import os
+import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from aiotensor._native.io.file_ranges import MEMBER, FileRanges
-from aiotensor._native.io.tar_index import MOST_ENDINGS, index_tar
-from aiotensor.batches.fetched import DISK_THREADS
+from aiotensor._native.io.tar_index import FOUND, MOST_ENDINGS, fingerprint
+from aiotensor.data.columns.tar_scans import TarScan, TarShard
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
-from aiotensor.stores.advice import SAMPLE_BYTES, TAR, advice_for_start
-from aiotensor.stores.local import open_regular
+from aiotensor.stores.cache import Cache
 from aiotensor.stores.paths import PackedNames, pack
-from aiotensor.threads import map_on_threads
+from aiotensor.stores.rows import RemoteRanges
 
-
-def _index_one(path: str) -> tuple[Array, bytes, list[str]]:
-    with open_regular("TarShards", path) as file:
-        size = os.fstat(file.fileno()).st_size
-        if not size:
-            raise FormatError(f"TarShards: {path} is empty. Copy it again, or leave it out")
-        try:
-            return index_tar(file.fileno(), size, path)
-        except FormatError:
-            if advice := advice_for_start(file.read(SAMPLE_BYTES), TAR):
-                raise FormatError(f"TarShards: {path} is not a tar file: {advice}") from None
-            raise
+_HEADER_BYTES = 512
 
 
 class TarIndex:
     """An entry is one member. `members`, `samples`, `ending_numbers` and `labels` have a row for each."""
 
-    def __init__(self, paths: list[str]) -> None:
-        shards = map_on_threads(_index_one, paths, DISK_THREADS)
+    def __init__(self, paths: list[str], shards: Sequence[TarScan]) -> None:
         self.paths = PackedNames(pack(paths))
         self.keys = PackedNames(b"".join(keys for _, keys, _ in shards))
         self.endings = list(dict.fromkeys(ending for _, _, endings in shards for ending in endings))
@@ -63,6 +52,21 @@ class TarIndex:
             first_sample += keys.count(0)
         self._ends = np.cumsum([keys.count(0) for _, keys, _ in shards])
 
+    def scans(self) -> list[TarScan]:
+        """What it was made of."""
+        firsts = self.members["file"].searchsorted(np.arange(len(self.paths) + 1))
+        starts, scans = [0, *self._ends.tolist()], []
+        for file in range(len(self.paths)):
+            entries = slice(firsts[file], firsts[file + 1])
+            found = np.zeros(entries.stop - entries.start, FOUND)
+            for name in ("offset", "size", "fingerprint"):
+                found[name] = self.members[name][entries]
+            found["sample"], found["label"] = self.samples[entries] - starts[file], self.labels[entries]
+            numbers, found["ending"] = np.unique(self.ending_numbers[entries], return_inverse=True)
+            keys = self.keys.data[self.keys.starts[starts[file]] : self.keys.starts[starts[file + 1]]]
+            scans.append(TarScan(found, keys, [self.endings[number] for number in numbers]))
+        return scans
+
     def ranges(self) -> FileRanges:
         return FileRanges(self.paths.data, self.paths.starts, self.members)
 
@@ -89,3 +93,34 @@ class TarIndex:
     def name_of(self, entry: int) -> str:
         sample = self.samples[entry]
         return f"{self.keys[sample]}.{self.ending_of(entry)} in {self.path_of(sample)}"
+
+
+class RemoteMembers:
+    """Fetches the members of shards behind URLs.
+
+    An index that was made from copies of the shards may not fit them. With `checks_headers`, each member's
+    header is fetched too, and compared with the index's, as it always is on disk.
+    """
+
+    def __init__(
+        self, index: TarIndex, shards: Sequence[TarShard], checks_headers: bool, cache: Cache
+    ) -> None:
+        self._index = index
+        self._header_bytes = _HEADER_BYTES * checks_headers
+        objects = [(shard.url, shard.version) for shard in shards if shard.url and shard.version]
+        layout = self._header_bytes, zlib.crc32(index.members.view(np.uint8).data)
+        self._ranges = RemoteRanges(objects, layout, cache)
+
+    def read(self, entries: Array) -> list[Any]:
+        members = self._index.members[entries]
+        begins = members["offset"] - self._header_bytes
+        found = self._ranges.read(entries, members["file"], begins, members["offset"] + members["size"])
+        if not self._header_bytes:
+            return found
+        for member, data in zip(members, found, strict=True):
+            if fingerprint(data) != member["fingerprint"]:
+                raise FormatError(
+                    f"TarShards: {self._index.paths[member['file']]} is not the shard that the index was "
+                    "made from. Open the shards without index=, and call save_index again"
+                )
+        return [memoryview(data)[self._header_bytes :] for data in found]

@@ -2,19 +2,28 @@
 
 import os
 import struct
+from contextlib import closing
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, cast
+from urllib.parse import unquote
 
 import numpy as np
 
 from aiotensor.arguments import as_integer
+from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.arrays import ArrayColumn
+from aiotensor.data.columns.base import Column
+from aiotensor.data.columns.remote import RemoteArrays, StoredArray, open_start
 from aiotensor.dtypes import Array, DType, DTypeLike, as_dtype
 from aiotensor.errors import FormatError
 from aiotensor.files.formats import npy
 from aiotensor.stores.advice import NPY, SAMPLE_BYTES, advice_for_name, advice_for_start
-from aiotensor.stores.local import map_file, open_regular
-from aiotensor.stores.paths import Paths, as_paths
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.local import LocalPath, map_file, open_regular
+from aiotensor.stores.paths import PathLike, Paths, StorageOptions, as_paths, is_url
+from aiotensor.stores.remote import StoreSession, Url
+from aiotensor.stores.rows import at_once
+from aiotensor.stores.sources import Location, SourceStream
 
 # llm.c's header is 256 int32: a magic number, a version and the count of tokens, then zeros.
 _LLMC_HEADER_BYTES = 1024
@@ -35,18 +44,20 @@ class _Contents(NamedTuple):
     tokens: int
 
 
-class Tokens(ArrayColumn):
+class Tokens(Column):
     """A column of windows of `length` tokens, over flat files of token ids.
 
-    The files are mapped, and no window crosses from one into the next: the tokens after a file's last whole
+    Local files are mapped. No window crosses from one into the next: the tokens after a file's last whole
     window are left out. Batches have the files' dtype; `Convert("int64")` widens them on the way.
 
     Args:
-        paths: A path, a glob or a list of paths. A file is raw ids, a one-dimensional `.npy` array, has
+        paths: A path or a URL, a glob or a list. A file is raw ids, a one-dimensional `.npy` array, has
             llm.c's header, or is Megatron's `.bin` with its `.idx` beside it.
         length: The tokens in a window.
         dtype: The integer type of raw files; by default `uint16`. The other kinds record their own.
         stride: The tokens from the start of one window to the start of the next; by default `length`.
+        storage_options, cache_dir, cache_limit: For URLs: the keyword arguments of `obstore.store.from_url`,
+            the folder of the cache, and the most bytes of fetched rows that it keeps.
 
     Raises:
         FormatError: A file is empty, has the wrong size for its dtype or header, or is not a token file; or
@@ -60,7 +71,15 @@ class Tokens(ArrayColumn):
     """
 
     def __init__(
-        self, paths: Paths, length: int, dtype: DTypeLike | None = None, *, stride: int | None = None
+        self,
+        paths: Paths,
+        length: int,
+        dtype: DTypeLike | None = None,
+        *,
+        stride: int | None = None,
+        storage_options: StorageOptions = None,
+        cache_dir: PathLike | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
     ) -> None:
         self._length = as_integer("Tokens", "length", length, 1)
         self._stride = self._length if stride is None else as_integer("Tokens", "stride", stride, 1)
@@ -69,54 +88,87 @@ class Tokens(ArrayColumn):
             raise TypeError(f"Tokens: dtype is the integer type of the ids in the files, got {self._dtype}")
         if isinstance(dtype, str | np.dtype):
             self._dtype = np.dtype(dtype)  # with the byte order that was asked for
-        self._paths = as_paths("Tokens", paths)
+        session, cache = StoreSession("Tokens", storage_options), Cache("Tokens", cache_dir, cache_limit)
+        self._paths = as_paths("Tokens", paths, session=session)
+        self._options: dict[str, Any] = {"stride": self._stride}
+        self._is_remote = is_url(self._paths[0])
+        if self._is_remote:
+            self._options |= {
+                "storage_options": session.options,
+                "cache_dir": cache.cache_dir,
+                "cache_limit": cache.limit,
+            }
+            urls = [Url(session, url) for url in self._paths]
+            stored = at_once(self._open, urls)
+            self._check([url.name for url in urls], [contents for contents, _ in stored])
+            self._column: Column = RemoteArrays([array for _, array in stored], (self._length,), cache)
+        else:
+            mapped = [self._map(path) for path in self._paths]
+            self._check(self._paths, [contents for contents, _ in mapped])
+            self._column = ArrayColumn([windows for _, windows in mapped if len(windows)])
 
-        files = [self._map(path) for path in self._paths]
-        for path, tokens in zip(self._paths, files, strict=True):
-            if tokens.dtype.name != files[0].dtype.name:
+    def _check(self, names: list[str], files: list[_Contents]) -> None:
+        for name, (dtype, _, _) in zip(names, files, strict=True):
+            # uint16 is the default's type, which scripts also spell out, so it too gives way to a header.
+            if self._dtype is not None and self._dtype.name not in ("uint16", dtype.name):
                 raise ValueError(
-                    f"Tokens: {path} holds {tokens.dtype.name}, but {self._paths[0]} holds "
+                    f"Tokens: dtype={self._dtype.name!r} says what the files hold, but by its header or "
+                    f"index {name} holds {dtype.name}. For batches of another dtype, give the loader "
+                    "an at.Convert"
+                )
+            if dtype.name != files[0].dtype.name:
+                raise ValueError(
+                    f"Tokens: {name} holds {dtype.name}, but {names[0]} holds "
                     f"{files[0].dtype.name}; the files of a column must agree"
                 )
-        shards = [self._windows(tokens) for tokens in files if len(tokens) >= self._length]
-        if not shards:
-            longest, path = max(zip(map(len, files), self._paths, strict=True))
+        longest, name = max(zip((file.tokens for file in files), names, strict=True))
+        if longest < self._length:
             raise ValueError(
-                f"Tokens: no file is long enough for a window of {self._length} tokens; the longest, {path}, "
+                f"Tokens: no file is long enough for a window of {self._length} tokens; the longest, {name}, "
                 f"has {longest}"
             )
-        super().__init__(shards)
 
-    def _map(self, path: str) -> Array:
+    def _windows(self, contents: _Contents) -> tuple[int, int]:
+        """How many there are, and the bytes from one to the next."""
+        count = max((contents.tokens - self._length) // self._stride + 1, 0)
+        return count, min(self._stride, contents.tokens) * contents.dtype.itemsize
+
+    def _map(self, path: str) -> tuple[_Contents, Array]:
         with open_regular("Tokens", path) as file:
             if not os.fstat(file.fileno()).st_size:
                 raise FormatError(f"Tokens: {path} is empty; write it again, or leave it out")
             mapped = map_file(file, path)  # before the header is read, so that no change can slip in between
-            contents = _describe(file, path, len(memoryview(mapped)), self._dtype)
-        # uint16 is the default's type, which scripts also spell out, so it too gives way to a header.
-        if self._dtype is not None and self._dtype.name not in ("uint16", contents.dtype.name):
-            raise ValueError(
-                f"Tokens: dtype={self._dtype.name!r} says what the files hold, but by its header or "
-                f"index {path} holds {contents.dtype.name}. For batches of another dtype, give the loader "
-                "an at.Convert"
+            dtype, offset, _ = contents = _describe(
+                file, LocalPath(path), len(memoryview(mapped)), self._dtype
             )
-        mapped.note_header(contents.offset)
-        return np.ndarray(contents.tokens, contents.dtype, cast(Any, mapped), contents.offset)
+        mapped.note_header(offset)
+        count, stride = self._windows(contents)
+        if not count:
+            return contents, np.empty(0)
+        return contents, np.ndarray(
+            (count, self._length), dtype, cast(Any, mapped), offset, (stride, dtype.itemsize)
+        )
 
-    def _windows(self, tokens: Array) -> Array:
-        """Rows that overlap if the stride is less than the length."""
-        count = (len(tokens) - self._length) // self._stride + 1
-        strides = (min(self._stride, len(tokens)) * tokens.itemsize, tokens.itemsize)
-        return np.ndarray((count, self._length), tokens.dtype, tokens, 0, strides)
+    def _open(self, url: Url) -> tuple[_Contents, StoredArray]:
+        version, file = open_start(url)
+        contents = _describe(file, url, version.size, self._dtype)
+        return contents, StoredArray(url, version, contents.offset, *self._windows(contents), contents.dtype)
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    def _rows(self, field: Field) -> Rows:
+        return self._column._rows(field)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Tokens, stride=self._stride), (self._paths, self._length, self._dtype)
+        return partial(Tokens, **self._options), (self._paths, self._length, self._dtype)
 
     def __repr__(self) -> str:
         return f"<Tokens: {len(self)} windows of {self._length}, in {len(self._paths)} files>"
 
 
-def _describe(file: BinaryIO, path: str, size: int, given: DType | None) -> _Contents:
+def _describe(file: BinaryIO, location: Location, size: int, given: DType | None) -> _Contents:
+    path = location.name
     start = file.read(_START_BYTES)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         file.seek(0)
@@ -129,10 +181,8 @@ def _describe(file: BinaryIO, path: str, size: int, given: DType | None) -> _Con
             f"Tokens: {path} is one of llm.c's files, but by its magic number {magic} it holds an "
             "evaluation, a model or a tokenizer, and not tokens; leave it out"
         )
-    if path.endswith(".bin") and os.path.isfile(index := path.removesuffix("bin") + "idx"):
-        with open_regular("Tokens", index) as index_file:
-            if (dtype := _megatron_dtype(index_file, index, size)) is not None:
-                given = given if given is not None and given.itemsize == dtype.itemsize else dtype
+    if path.endswith(".bin") and (dtype := _dtype_by_index(location, size)) is not None:
+        given = given if given is not None and given.itemsize == dtype.itemsize else dtype
     # Any bytes are valid tokens, short signatures too. Only text, such as a web page's, or the name tells.
     is_text = start[:SAMPLE_BYTES].isascii() and b"\0" not in start[:SAMPLE_BYTES]
     if advice := (is_text and advice_for_start(start)) or advice_for_name(path, NPY):
@@ -160,6 +210,21 @@ def _looks_wider(start: bytes) -> bool:
     """Read as uint16, wider ids alternate with their upper halves, which are under 16 for a million ids."""
     upper, lower = sorted(np.frombuffer(start, "<u2").reshape(-1, 2).T, key=np.max)
     return bool(upper.max() < 16 and np.count_nonzero(lower > upper.max()) >= 8)
+
+
+def _dtype_by_index(data: Location, data_bytes: int) -> DType | None:
+    name = os.path.basename(data.name).removesuffix("bin") + "idx"
+    index = data.beside(unquote(name) if isinstance(data, Url) and data.is_web else name)
+    if not (data.is_remote or os.path.isfile(index.name)):
+        return None
+    try:
+        source = index.open()
+    except (FileNotFoundError, PermissionError):  # S3 may answer 403 for a missing key, as a signed URL does
+        if data.is_remote:
+            return None
+        raise
+    with closing(source):
+        return _megatron_dtype(cast(BinaryIO, SourceStream(source)), index.name, data_bytes)
 
 
 def _megatron_dtype(index: BinaryIO, path: str, data_bytes: int) -> DType | None:

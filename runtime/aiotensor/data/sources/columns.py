@@ -25,6 +25,9 @@ from aiotensor.data.sources.base import IndexedSource, Marks, Picks, Settings, w
 
 # Threads for the columns that run Python, by default. Each holds its batches' values outside the pool.
 _MOST_THREADS = 4
+# Behind URLs they mostly wait, so there are enough of them for this many rows to be on their way.
+_REMOTE_ROWS = 256
+_MOST_REMOTE_THREADS = 32
 
 
 def as_column(engine: Engine, name: Hashable, given: Any) -> Column:
@@ -52,6 +55,7 @@ class Columns:
         self._has_names = not as_list and None not in columns
         self._as_list = as_list
         self.blocks = any(rows.blocks for rows in self._rows)
+        self.is_remote = any(column._is_remote for column in columns.values())
         self.is_uniform = all(rows.is_uniform for rows in self._rows)
         names, build, output = list(columns), self._builder(dict.fromkeys(columns)), settings.output
         self._assemble: Callable[[list[Any]], Any] = lambda views: build(list(map(output, views)))
@@ -157,7 +161,10 @@ class ColumnSource(IndexedSource):
             return queue.read_ahead(map(read, picks))
         if settings.concurrency == 0:
             return without_threads(queue, map(read, picks))
-        threads = settings.concurrency or min(settings.batches.engine.workers, _MOST_THREADS)
+        threads = min(settings.batches.engine.workers, _MOST_THREADS)
+        if columns.is_remote:
+            threads = min(max(_REMOTE_ROWS // sampling.batch_size, _MOST_THREADS), _MOST_REMOTE_THREADS)
+        threads = settings.concurrency or threads
         return self._prefetched(self._pipeline_of(picks).map(lambda batch: queue.offer(read(batch)), threads))
 
 
