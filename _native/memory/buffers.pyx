@@ -27,7 +27,7 @@ from aiotensor._native.core.graph cimport (
     resolve,
 )
 from aiotensor._native.core.threads cimport generation, now
-from aiotensor._native.memory.accounts cimport OWNED, Needs, all_fits, has_waiters, this_thread
+from aiotensor._native.memory.accounts cimport CERTAIN, OWNED, Needs, all_fits, has_waiters, this_thread
 from aiotensor._native.memory.admission cimport (
     add_waiter,
     allow_retry,
@@ -109,7 +109,8 @@ cdef void dispose(Buffer* buffer) noexcept nogil:
     memory.fencer_wakeup.notify_one()
     memory.unfenced += 1
     memory.wake_pool_thread(memory)
-    review_outlook(buffer)
+    if buffer.outlook != CERTAIN:  # it may have come straight from its storage
+        expect_return(buffer, False)
 
 
 cdef void recycle(Buffer* buffer) noexcept nogil:

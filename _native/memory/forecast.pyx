@@ -65,9 +65,9 @@ cdef Outlook outlook_of(Buffer* buffer) noexcept nogil:
 
 cdef void set_outlook(Buffer* buffer, Outlook outlook) noexcept nogil:
     cdef Budget* budget = &buffer.memory.budgets[<int>buffer.side]
-    cdef AllocationRequest* oldest = oldest_of_all(buffer.memory)
     # The task that awaited its last call may drop the export in a moment, as it does the array of a lease.
-    if outlook == UNLIKELY and oldest != NULL and buffer.last_use < oldest.turn:
+    # That is progress only for later waiters, or else traffic could keep a stuck one's claim alive.
+    if outlook == UNLIKELY and budget.waiting.upper_bound(buffer.last_use) != budget.waiting.end():
         buffer.memory.last_progress = now()
     if buffer.outlook != OWNED:
         budget.bytes_by_outlook[<int>buffer.outlook] -= buffer.nbytes

@@ -221,15 +221,18 @@ cdef void leave_lease(LeaseNode* lease, Failure* failure, Node* stream_event) no
     satisfy(lease)
 
 
+cdef void redirect_awaits(LeaseNode* lease, Span* saved) noexcept nogil:
+    for edge in lease.dependents:
+        if edge.passes & ERRORS and edge.node.unmet and not edge.node.is_work:
+            depend(edge.node, saved.writer, edge.passes)  # an await now waits for the write before
+
+
 cdef void undo_write(LeaseNode* lease, Span* saved) noexcept nogil:
     cdef Range covered = Range(saved.begin, saved.end)
     cdef int side
     for side in range(2):
         if lease.storage.eviction_count[side] != lease.eviction_count[side]:  # a move has ended since
             forget_side(saved, side)
-    for edge in lease.dependents:
-        if edge.passes & ERRORS and edge.node.unmet and not edge.node.is_work:
-            depend(edge.node, saved.writer, edge.passes)  # an await now waits for the write before
     cdef Span* span = cut_unfolded(lease.storage, covered)
     while span != NULL:
         if span.writer == lease and span.readers.empty():
@@ -251,6 +254,8 @@ cdef void withdraw_lease(LeaseNode* lease) noexcept nogil:
     for edge in lease.dependents:
         if lease.writes and edge.node.is_work and edge.passes & ERRORS:
             lease.relied_on = True
+    for index in range(lease.before.size()):  # even if the tensor has been freed since they began
+        redirect_awaits(lease, &lease.before[index])
     if not is_freed(storage):
         for index in range(lease.before.size()):
             undo_write(lease, &lease.before[index])

@@ -124,6 +124,49 @@ async def test_the_array_of_a_lease_that_has_just_ended_is_expected_back(limited
     await asyncio.wait_for(asyncio.gather(last, rt.synchronize()), 20)
 
 
+@pytest.mark.parametrize("device", ["stand-in"], indirect=True)
+async def test_a_dropped_tensor_that_waits_for_its_fence_is_expected_back(limited, stand_in):
+    rt = limited(3 * UNIT, memory_timeout=None)
+    holder, gate = units(rt, 2).wait(), stand_in.gate(0)
+    try:
+        assert not np.asarray(holder).any()
+        del holder
+        units(rt, 3).free()
+        last = units(rt, 1)
+        assert pool(rt).waiting == 2
+    finally:
+        stand_in.open_gate(gate)
+    await asyncio.wait_for(last, 20)
+
+
+@pytest.mark.parametrize("device", ["emulated"], indirect=True)
+async def test_the_array_of_a_lease_is_expected_back_by_a_waiter_that_is_not_the_oldest(limited):
+    rt = limited(5 * UNIT, memory_timeout=None)
+    gate, entered, leave = rt.event(), asyncio.Event(), asyncio.Event()
+    holder = await units(rt, 2)
+    units(rt, 2).free(after=gate)
+    units(rt, 2).free()  # the oldest waiter
+
+    async def hold():
+        async with holder.on_host() as array:
+            entered.set()
+            await leave.wait()
+        return array
+
+    task = asyncio.create_task(hold())
+    await entered.wait()
+    holder.free()
+    units(rt, 5).free()
+    last = units(rt, 1)
+    await asyncio.sleep(0.6)  # a claim is measured in time
+    leave.set()
+    array = await task
+    assert pool(rt).waiting == 3
+    del array, task
+    gate.set_result(None)
+    await asyncio.wait_for(last, 20)
+
+
 async def copy_from_a_wrap(rt, target, array, gate):
     wrap = rt.wrap(array)
     await target.copy_from(wrap, after=gate)

@@ -276,13 +276,16 @@ async def test_one_lease_object_serves_one_block_at_a_time(rt):
                 await lease.__aenter__()
 
 
-async def test_an_await_behind_a_cancelled_write_lease_hears_of_the_write_before(rt):
+@pytest.mark.parametrize("is_freed", [False, True])
+async def test_an_await_behind_a_cancelled_write_lease_hears_of_the_write_before(rt, is_freed):
     tensor, write_gate, lease_gate = rt.zeros(4), rt.event(), rt.event()
     tensor.fill(1, after=write_gate)
     entering = asyncio.ensure_future(tensor.on_host(write=True, after=lease_gate).__aenter__())
     await asyncio.sleep(0)
     waiting = asyncio.ensure_future(tensor)
     await asyncio.sleep(0)
+    if is_freed:
+        tensor.free()
     entering.cancel()
     await asyncio.wait([entering])
     write_gate.set_exception(KeyError("first"))

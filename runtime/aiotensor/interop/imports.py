@@ -44,9 +44,7 @@ def _consume(operation: str, producer: Any) -> ImportedTensor:
         producer = producer.resolve_conj().resolve_neg()
     torch: Any = sys.modules.get("torch")
     if is_torch and producer.layout is not torch.strided:
-        raise BufferError(
-            f"{operation}: this tensor is {producer.layout}; pass its to_dense()"
-        )
+        raise BufferError(f"{operation}: this tensor is {producer.layout}; pass its to_dense()")
     if guard is not None and type(producer) is torch.Tensor and producer.is_cpu and not producer.is_quantized:
         capsule = torch.to_dlpack(producer)  # the checks of `__dlpack__` take longer than a small copy
     elif is_torch and producer.is_cuda:
