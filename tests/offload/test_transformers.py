@@ -1,5 +1,8 @@
 """transformers' models, unchanged: in memory, and from the meta device and a checkpoint."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -7,6 +10,8 @@ from torch import nn
 
 import aiotensor as at
 from tests.offload.models import LAYER, Chain, resident, rows, size_of
+
+pytestmark = pytest.mark.skipif(not transformers.is_torch_available(), reason="it needs a newer PyTorch")
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
 TOKENS = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -96,12 +101,21 @@ def test_a_write_to_a_mapped_weight_lasts_and_leaves_the_file_alone(offload, whe
     at.save(path, stored.state_dict()).wait()
     before, twin, device = path.read_bytes(), resident(stored, where), offload(LAYER, host_limit=256)
     model = device.add(on_meta(Chain), path)
+    assert str(path) in Path("/proc/self/maps").read_text()
     for chain in (model, twin):
         chain.layers[3].weight.data.neg_()
     assert torch.equal(model(x), twin(x))
     device.remove(model)
     model.layers[4].weight.data.zero_()
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_weights_that_cannot_be_mapped_as_they_are_stored_are_copied(offload, where, tmp_path, save):
+    stored, x = Chain(2), rows(where)
+    save(tmp_path / "chain.npz", **{name: np.asfortranarray(v) for name, v in stored.state_dict().items()})
+    model = offload(LAYER, host_limit=256).add(on_meta(lambda: Chain(2)), tmp_path / "chain.npz")
+    assert torch.equal(model(x), resident(stored, where)(x))
 
 
 def test_a_rotary_table_on_the_meta_device_is_refused_with_a_remedy_that_works(offload, where, tmp_path):

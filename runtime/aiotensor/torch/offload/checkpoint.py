@@ -71,11 +71,18 @@ class Checkpoint:
             raise ValueError(f"Offload.add: the checkpoint has other shapes: {_listed(misfits)}")
 
     def _can_map(self, slot: Slot) -> bool:
-        """Whether the file holds the slot's very bytes."""
+        """Whether the slot needs no conversion."""
         if slot not in self._names or not slot.nbytes:
             return False
         is_dense = torch.empty_strided(slot.shape, slot.strides, device="meta").is_contiguous()
         return is_dense and self._stored[self._names[slot][0]].dtype == as_dtype("Offload.add", slot.dtype)
+
+    def _map(self, names: dict[Slot, str]) -> dict[Slot, torch.Tensor]:
+        try:
+            pages = load_blocking(self._rt, self._path, names=names.values(), mapped=True, framework="torch")
+        except ValueError:  # it is remote, compressed or in pieces
+            return {}
+        return {slot: pages[name] for slot, name in names.items() if pages[name].is_contiguous()}
 
     def read(self, layers: list[Layer], buffers: list[Slot], host_room: int) -> None:
         """Give each slot its `value` on the host, and each layer its sources. The model is not touched."""
@@ -88,7 +95,8 @@ class Checkpoint:
             else:
                 unpinned += layer.slots
         storages.update(pin(self._rt, pinned))
-        storages |= _in_a_temporary_file(unpinned)
+        mapped = self._map({slot: self._names[slot][0] for slot in unpinned if self._can_map(slot)})
+        storages |= _in_a_temporary_file([slot for slot in unpinned if slot not in mapped])
 
         into: dict[str, torch.Tensor] = {}
         for slot, storage in storages.items():
@@ -97,6 +105,8 @@ class Checkpoint:
             into |= dict.fromkeys(self._names.get(slot, ()), slot.value)
         if into:
             load_blocking(self._rt, self._path, names=into, into=into)
+        for slot, pages in mapped.items():
+            slot.value = slot.tensor_on(pages.untyped_storage())
         for slot in unpinned:
             slot.is_mapped = True
             source = self._rt.wrap(all_of(slot.value.untyped_storage(), torch.uint8))
@@ -104,7 +114,7 @@ class Checkpoint:
 
 
 def _in_a_temporary_file(slots: list[Slot]) -> dict[Slot, torch.UntypedStorage]:
-    """Room for weights that fit neither host memory nor, as they are stored, the model."""
+    """Room for weights that do not fit host memory, and cannot be mapped as they are stored."""
     if not slots:
         return {}
     starts = np.cumsum([0, *(aligned(slot.nbytes) for slot in slots)]).tolist()
@@ -113,7 +123,7 @@ def _in_a_temporary_file(slots: list[Slot]) -> dict[Slot, torch.UntypedStorage]:
             os.posix_fallocate(file.fileno(), 0, starts[-1] + 1)  # or a full disk would be a SIGBUS
         except OSError as error:
             error.add_note(
-                f"Offload.add: {starts[-1]:,} bytes of weights do not fit host_limit and must be converted, "
+                f"Offload.add: {starts[-1]:,} bytes of weights do not fit host_limit, and need a copy "
                 f"in {tempfile.gettempdir()}. Build the model in the file's dtype, or set TMPDIR"
             )
             raise

@@ -81,7 +81,7 @@ class Weight(torch.Tensor):
         clone = self._plain().detach().clone()
         return nn.Parameter(clone, self.requires_grad) if isinstance(self, nn.Parameter) else clone
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Offloaded {self._plain()!r}"
 
 
