@@ -258,6 +258,11 @@ cdef bint fits_its_storage(producer, DLTensor* tensor) except -1:
     return start != 0 and (first + size) * itemsize <= nbytes
 
 
+cdef enum:
+    FLOAT = 2  # DLPack's type codes
+    COMPLEX = 5
+
+
 def copy_if_small(producer, size_t most_bytes, dtype_of):
     """A NumPy copy of a contiguous PyTorch tensor on the host, with no capsule; None for any other.
 
@@ -278,6 +283,9 @@ def copy_if_small(producer, size_t most_bytes, dtype_of):
     for axis in range(tensor.ndim):
         nbytes *= tensor.shape[axis]
     if nbytes > most_bytes or not fits_its_storage(producer, &tensor):
+        return None
+    # A lazy conjugate, and its imaginary part, have a sign that is not in their bytes.
+    if tensor.code == COMPLEX or tensor.code == FLOAT and producer.is_neg():
         return None
     if (dtype := dtype_of((tensor.code, tensor.bits))) is None:
         return None

@@ -48,6 +48,7 @@ cdef class RowTable:
     cdef list kept
     cdef set files
     cdef bint has_begun
+    cdef object last_dtype
     cdef readonly set dtypes
     cdef readonly list guards
 

@@ -56,7 +56,11 @@ cdef class RowTable:
         cdef Py_buffer view
         dtype = array.dtype
         memset(&shard, 0, sizeof(shard))
-        shard.type = element_type(dtype)
+        if dtype is self.last_dtype:  # as for most of a batch's samples
+            shard.type = self.table.shards.back().type
+        else:
+            shard.type = element_type(dtype)
+            self.dtypes.add(dtype)
         PyObject_GetBuffer(array, &view, PyBUF_STRIDES)
         cdef Py_ssize_t nbytes = view.itemsize
         cdef bint contiguous = True
@@ -74,7 +78,7 @@ cdef class RowTable:
             self.files.add(file)
             self.table.has_files = True
         self.kept.append(array)
-        self.dtypes.add(dtype)
+        self.last_dtype = dtype
         self.table.ends.push_back(rows + (0 if self.table.ends.empty() else self.table.ends.back()))
         self.table.shards.push_back(shard)
         cdef Shard* added = &self.table.shards.back()

@@ -95,14 +95,14 @@ def check_companions(field: Field, part: Part, siblings: Container[Hashable] | N
             )
 
 
-class Request(Protocol):
+class BatchRequest(Protocol):
     """The samples of one batch, as their source knows them."""
 
     def __len__(self) -> int: ...
 
     def draft(self) -> Draft: ...
 
-    def without(self, places: Container[int]) -> "Request": ...
+    def without(self, places: Container[int]) -> "BatchRequest": ...
 
     def name(self, place: int) -> str | None:
         """What a note calls a sample. None if a place does not say which it was, so none can be left out."""
@@ -130,9 +130,9 @@ class BatchMaker:
     def prepare(
         self,
         batch: PendingBatch,
-        request: Request,
+        request: BatchRequest,
         skipped: Iterable[Exception] = (),
-        spares: Iterator[Request] | None = None,
+        spares: Iterator[BatchRequest] | None = None,
         draft: Draft | None = None,
     ) -> PendingBatch:
         """Fill `batch` with the samples that can be read; if none can, with the first `spares` that can."""
@@ -161,12 +161,12 @@ class BatchMaker:
         build, output = draft.build, self.settings.output
         return batch.fill(gathers, steps, counts, lambda views: build(list(map(output, views))))
 
-    def _redo(self, number: int, request: Request, spares: Any, draft: Draft) -> PendingBatch:
+    def _redo(self, number: int, request: BatchRequest, spares: Any, draft: Draft) -> PendingBatch:
         return self.prepare(PendingBatch(number), request, (), spares, draft.redone())
 
     def _without_failures(
-        self, request: Request, draft: Draft | None, skipped: list[Exception]
-    ) -> tuple[Request, Draft | None]:
+        self, request: BatchRequest, draft: Draft | None, skipped: list[Exception]
+    ) -> tuple[BatchRequest, Draft | None]:
         while len(request):
             draft = draft or request.draft()
             if not (errors := draft.prepare()):

@@ -1,6 +1,7 @@
 """Drivers: where a source's supply of batches runs while the consumer reads it."""
 
 import asyncio
+import logging
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -126,6 +127,8 @@ class ThreadDriver(Driver):
         self._answers.put(None)
         try:
             await self._pass.items.aclose()
+        except Exception as error:  # the consumer may have gone, so it cannot be raised there
+            logging.getLogger("aiotensor").error("DataLoader: closing the source failed", exc_info=error)
         finally:
             if self._owns_thread:
                 self._thread.close()

@@ -291,7 +291,7 @@ class DataLoader:
             # The next loop is the next epoch, unless `set_epoch` asks for the empty rest of this one.
             self._announce(epoch)
             self._source.skip_epoch(batch, marks)
-            place, self._completed, following = Place(following), Place(epoch, batches), following + 1
+            place, self._completed, following = Place(following), Place(epoch, batches, marks), following + 1
         self._position.go_to(place, following)
         self._restored = place
 

@@ -27,6 +27,7 @@ Mark: TypeAlias = dict[str, Any]
 Chunk: TypeAlias = tuple[int, list[Any], Mark | None]
 
 _CHECKED_ITEMS = 64  # of an array or a list
+_CHECKED_BYTES = 4096
 
 
 def _is_hugging_face_stream(value: object) -> bool:
@@ -62,19 +63,20 @@ def restore_own_state(value: Any, mark: Mapping[str, Any], key: str = "own") -> 
 
 
 def checksum(value: Any, before: int = 0, depth: int = 0) -> int:
-    """Of the start of each number, text and host array in a sample."""
-    if isinstance(value, Mapping | list | tuple) and depth < 4:
+    """Of a little of each number, text and host array in a sample."""
+    if isinstance(value, Mapping | list | tuple) and depth < 5:
         for item in itertools.islice(value.values() if isinstance(value, Mapping) else value, _CHECKED_ITEMS):
             before = checksum(item, before, depth + 1)
         return before
-    if isinstance(value, str | bytes):
-        value = value[-4096:]
-        return zlib.crc32(value.encode(errors="replace") if isinstance(value, str) else value, before)
-    if isinstance(value, int | float | np.number) or getattr(value, "is_cpu", type(value) is np.ndarray):
-        with suppress(RuntimeError, TypeError):  # NumPy lacks its dtype, or it needs a gradient
-            if (array := np.asarray(value)).dtype.kind in "biuf":
-                spread = np.linspace(0, array.size - 1, min(array.size, _CHECKED_ITEMS), dtype=np.intp)
-                return zlib.crc32((array.flat[spread] if array.ndim else array).tobytes(), before)
+    if isinstance(value, int | float | str):
+        return zlib.crc32(str(value)[-_CHECKED_BYTES:].encode(errors="replace"), before)
+    if isinstance(value, bytes):
+        return zlib.crc32(value[-_CHECKED_BYTES:], before)
+    if isinstance(value, np.number) or getattr(value, "is_cpu", type(value) is np.ndarray):
+        with suppress(BufferError, RuntimeError, TypeError):  # NumPy lacks its dtype, or it needs a gradient
+            array = np.from_dlpack(value) if hasattr(value, "is_cpu") else np.asarray(value)
+            if array.dtype.kind in "biuf":
+                return zlib.crc32(array.flat[:: 1 + array.size // _CHECKED_ITEMS].tobytes(), before)
     return before
 
 
@@ -239,7 +241,7 @@ class _Reading:
         number, self.number = self.number, self.number + 1
         if number == self._began_at:
             self._note_generators()
-        self._checksum = checksum(items[-1], checksum(items[0], self._checksum))
+        self._checksum = checksum(items[:: max(len(items) - 1, 1)], self._checksum)  # its first and its last
         if number < self._first:
             if self.number == self._first:
                 self._arrive()
@@ -254,11 +256,9 @@ class _Reading:
             return
         now = encode(self._generators.snapshot())
         used = {n: text for n, text in self._at_start.items() if n not in GLOBAL or now[n] != text}
-        if self._began_at:
+        if self._began_at == self._first:
             self._put_back()
-        elif (
-            self._first and "checksum" not in self._saved and used.keys() - self._saved.get("generators", {})
-        ):
+        elif "checksum" not in self._saved and used.keys() - self._saved.get("generators", {}):
             raise self._source.refusal()
         self._constant |= {"generators": used} if used else {}
 

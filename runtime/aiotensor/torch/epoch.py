@@ -33,7 +33,7 @@ from aiotensor.torch.workers.worker import BeginPass
 
 
 @dataclass
-class Workers:
+class PersistentWorkers:
     """What `persistent_workers` carries from one pass to the next. The native feed has only the seed."""
 
     seed: Seed | None = None
@@ -47,7 +47,7 @@ class Workers:
 class LoaderPass:
     """It holds no reference to the user's iterator, so that dropping the iterator can stop the pass."""
 
-    def __init__(self, options: Options, bookmark: Bookmark, workers: Workers) -> None:
+    def __init__(self, options: Options, bookmark: Bookmark, workers: PersistentWorkers) -> None:
         # These are AssertionErrors in PyTorch too.
         if options.timeout and not options.num_workers:
             raise AssertionError("DataLoader: timeout is for workers, and needs num_workers > 0")

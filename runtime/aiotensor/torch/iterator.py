@@ -16,7 +16,7 @@ from aiotensor.cancellation import finish_if_cancelled
 from aiotensor.interop import torch_internals
 from aiotensor.pipeline.receipts import Receipts
 from aiotensor.threads import ThreadPool
-from aiotensor.torch.epoch import LoaderPass, Workers
+from aiotensor.torch.epoch import LoaderPass, PersistentWorkers
 from aiotensor.torch.feeds.base import Outcome
 from aiotensor.torch.options import Options
 from aiotensor.torch.placement import on_current_stream
@@ -32,7 +32,7 @@ class BatchIterator(torch_internals.LoaderIterator):
 
     def __init__(self, loader: Any, bookmark: Bookmark) -> None:
         self._bookmark = bookmark
-        self._crew = Workers()
+        self._crew = PersistentWorkers()
         self._owner = os.getpid()
         self._thread: ThreadPool | None = None  # on which `async for` waits
         self._fetching: Future[Outcome | None] | None = None  # it outlasts a wait that is cancelled
@@ -45,7 +45,7 @@ class BatchIterator(torch_internals.LoaderIterator):
     def begin(self, loader: Any) -> None:
         """Begin the next epoch."""
         if self._owner != os.getpid():  # what there is belongs to the process that this one was forked from
-            self._owner, self._crew = os.getpid(), Workers(self._crew.seed)
+            self._owner, self._crew = os.getpid(), PersistentWorkers(self._crew.seed)
             self._epoch = self._thread = self._fetching = self._closing = None
         fetching, self._fetching = self._fetching, None
         if fetching is not None and not fetching.cancel() and not fetching.done():
@@ -135,7 +135,7 @@ class BatchIterator(torch_internals.LoaderIterator):
             crew.close()
 
         thread, self._thread, self._fetching = self._thread, None, None
-        self._crew = Workers(crew.seed)  # the next epoch may begin before `close` has run
+        self._crew = PersistentWorkers(crew.seed)  # the next epoch may begin before `close` has run
         if thread is None:
             close()
         else:

@@ -33,10 +33,9 @@ class PendingArray(np.ndarray[Any, Any]):
 @cache
 def _dtype_of(element: Element) -> DType | None:
     try:
-        dtype = from_dlpack_element("DataLoader", element)
+        return from_dlpack_element("DataLoader", element)
     except TypeError:
         return None
-    return None if dtype.kind == "c" else dtype  # a lazy conjugate has a sign that is not in its bytes
 
 
 class Detaching:
@@ -57,7 +56,7 @@ class Detaching:
     def _detach(self, detacher: Detacher, value: Any, is_shared: bool, in_list: bool, depth: int) -> Any:
         torch: Any = sys.modules.get("torch")
         if torch is not None and type(value) is torch.Tensor:
-            return self._detach_tensor(torch, value, is_shared, in_list)
+            return self._detach_tensor(value, is_shared, in_list)
         if isinstance(value, np.ndarray):
             check_array("DataLoader", value)
             return value.copy(order="K") if array_sources.can_change(value, value) else value
@@ -76,16 +75,22 @@ class Detaching:
             return trees.rebuilt(value, detacher.detach(tuple(value), True, in_list, depth + 1))
         return value
 
-    def _detach_tensor(self, torch: Any, tensor: Any, is_shared: bool, in_list: bool) -> Any:
-        if tensor.layout is not torch.strided or tensor.is_nested:
+    def _detach_tensor(self, tensor: Any, is_shared: bool, in_list: bool) -> Any:
+        try:
+            if (
+                self._unpacks
+                and not in_list
+                and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None
+            ):
+                return copy
+            is_large = tensor.nbytes > _SMALL
+        except (BufferError, RuntimeError):  # it is sparse or nested, or has no memory
             return tensor
-        may_unpack = self._unpacks and not in_list and tensor.is_cpu and not tensor.is_neg()
-        if may_unpack and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None:
-            return copy
-        if not is_shared and tensor.nbytes > _SMALL:
+        if is_large and not is_shared:
             from aiotensor.interop.torch_internals import shares_storage
 
-            if not shares_storage(tensor):
+            if tensor.is_nested or not shares_storage(tensor):
                 return tensor
-        guard_of_tensor("DataLoader", tensor)  # it raises if the storage is too small for the shape
+        if self._unpacks:  # or else it is the user's `collate` that reads it, and PyTorch that judges it
+            guard_of_tensor("DataLoader", tensor)
         return tensor.clone()
