@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from aiotensor._native.bindings.dlpack import ImportedTensor
 from aiotensor.interop.torch_internals import typed_storage, untyped_storage
@@ -35,7 +36,7 @@ def _typed_storage_on(buffer: Any, dtype: torch.dtype) -> Any:
 def _bytes_of(storage: torch.UntypedStorage) -> pickle.PickleBuffer:
     # `numpy()` would forbid resizing the storage, and `np.from_dlpack` of older PyTorch is read-only.
     tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return pickle.PickleBuffer(ImportedTensor(torch.to_dlpack(tensor)) if storage.nbytes() else bytearray())
+    return pickle.PickleBuffer(ImportedTensor(to_dlpack(tensor)) if storage.nbytes() else bytearray())
 
 
 class _Pickler(ForkingPickler):
