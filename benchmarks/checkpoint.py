@@ -1,4 +1,4 @@
-"""Loads GPT-2 into fresh memory, into a live model, by slice and from S3, and saves it during training.
+"""Loads GPT-2 (whole, into a model, by slice, mapped, from S3), and saves it from one rank and from two.
 
 Files are in the page cache. The S3 row needs SeaweedFS's `weed` on PATH. Arguments pick rows by name.
 """
@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import json
 import os
 import re
 import shutil
@@ -28,10 +29,12 @@ from safetensors.torch import load_file
 
 import aiotensor as at
 import floors
-from harness import OURS, Heartbeat, Row, Trial, duration, main, race, set_aside
+from harness import OURS, Heartbeat, Row, Timing, Trial, duration, main, race, set_aside
 
 HERE = Path(__file__).parent
 sys.path.append(str(HERE.parent))
+from benchmarks import checkpoint_ranks  # noqa: E402
+from tests.files.ranks import launch  # noqa: E402
 from tests.files.servers import s3_options, s3_server  # noqa: E402
 
 MiB = 1 << 20
@@ -52,6 +55,15 @@ with at.Runtime("cpu") as rt:
     at.load_blocking(rt, sys.argv[1], **options)
 print(open("/proc/self/status").read())
 """
+MAPPING_PROBE = """
+import re, sys, aiotensor as at
+with at.Runtime("cpu") as rt:
+    at.run(at.describe(sys.argv[1]))
+    print(1024 * int(re.findall(r"Pss_Anon: *(\\d+)", open("/proc/self/smaps_rollup").read())[0]), flush=True)
+    weights = at.load_blocking(rt, sys.argv[1], mapped=True, framework="numpy")
+    print(sum(weight.view("u1").max() > 0 for weight in weights.values()), flush=True)
+    sys.stdin.read()
+"""
 INTO = "{'into': {name: np.ones(*info) for name, info in stored.items()}}"
 QUARTERS = """dict(
     names=(names := [name for name, info in stored.items() if len(info.shape) == 2]),
@@ -66,6 +78,13 @@ def peak_memory(path: str, options: str = "{}") -> int:
     before = re.findall(r"VmRSS:\s*(\d+) kB", report)[0]
     highest = re.findall(r"VmHWM:\s*(\d+) kB", report)[-1]
     return (int(highest) - int(before)) * 1024
+
+
+def proportional_memory(pid: int, path: str) -> int:
+    """A process's own memory, and its share of the pages of `path` that it has mapped with others."""
+    own = re.findall(r"Pss_Anon: *(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
+    pattern = rf"{re.escape(os.path.realpath(path))}\n.*?\nPss: *(\d+)"
+    return 1024 * sum(map(int, own + re.findall(pattern, Path(f"/proc/{pid}/smaps").read_text(), re.S)))
 
 
 def wake_pages(nbytes: int) -> None:
@@ -145,7 +164,7 @@ async def fresh(path: str, expected: dict[str, np.ndarray]) -> Row:
         **loads.trial("safetensors.torch.load_file + clone", torch_and_clone),
         FLOOR: floor,
     }
-    timings = await race(trials, rounds=4)
+    timings = await race(trials, rounds=9)
     memory = peak_memory(path) / size
     notes = [
         f"{size / timings[OURS].median / 1e9:.1f} GB/s; the peers run on a thread",
@@ -165,11 +184,11 @@ async def into(path: str, expected: dict[str, np.ndarray]) -> Row:
         return {name: model[name].copy_(tensor) for name, tensor in load_file(path).items()}
 
     trials = loads.trial(OURS, loading(path, into=model))
-    timings = await race(trials | loads.trial("safetensors.torch.load_file + copy_", load_and_copy), rounds=4)
+    timings = await race(trials | loads.trial("safetensors.torch.load_file + copy_", load_and_copy), rounds=9)
     extra = peak_memory(path, INTO)
     target = f"target {MOST_EXTRA_MEMORY // MiB} MiB{verdict(extra < MOST_EXTRA_MEMORY)}"
     notes = [f"{extra / MiB:.0f} MiB of extra memory ({target})", *loads.lateness()]
-    return Row("load it into a live model", timings, 1, note="\n    ".join(notes))
+    return Row("load it into a live model", timings, 1.2, note="\n    ".join(notes))
 
 
 async def quarter(path: str, expected: dict[str, np.ndarray]) -> Row:
@@ -181,7 +200,7 @@ async def quarter(path: str, expected: dict[str, np.ndarray]) -> Row:
             return {name: file.get_slice(name)[key].contiguous() for name, key in slices.items()}
 
     trials = loads.trial(OURS, loading(path, names=slices, slices=slices))
-    timings = await race(trials | loads.trial("safetensors get_slice + contiguous", get_slices), rounds=4)
+    timings = await race(trials | loads.trial("safetensors get_slice + contiguous", get_slices), rounds=9)
     with at.Runtime("cpu") as rt:
         await at.load(rt, path, names=slices, slices=slices)
         whole = sum(expected[name].nbytes for name in slices)
@@ -190,7 +209,7 @@ async def quarter(path: str, expected: dict[str, np.ndarray]) -> Row:
         f"the pool's peak is {share:.3f}x the whole matrices (target 0.25x{verdict(share <= 0.25)}), "
         f"and resident memory rises by {peak_memory(path, QUARTERS) / whole:.3f}x"
     )
-    return Row("load a quarter of the columns of every matrix", timings, note=note)
+    return Row("load a quarter of the columns of every matrix", timings, 1, note=note)
 
 
 async def save(path: str, expected: dict[str, np.ndarray]) -> Row:
@@ -214,6 +233,7 @@ async def save(path: str, expected: dict[str, np.ndarray]) -> Row:
     def saving(name: str, begin: Callable[[str], Callable[[], object]]) -> dict[str, Trial]:
         def trial() -> float:
             with tempfile.TemporaryDirectory() as folder:
+                wake_pages(2 * os.path.getsize(path))
                 start = time.perf_counter()
                 wait = begin(folder)
                 blocked = time.perf_counter() - start
@@ -231,13 +251,41 @@ async def save(path: str, expected: dict[str, np.ndarray]) -> Row:
             "torch.distributed.checkpoint.async_save",
             lambda folder: checkpoint.async_save(state, checkpoint_id=folder, no_dist=True).result,
         )
-        timings = await race(trials, rounds=3)
+        timings = await race(trials, rounds=5)
     alone = min(steps(), steps())
     notes = [f"the next {STEPS} steps take {duration(alone)} with no save"] + [
         f"and {statistics.median(seconds[1:]) / alone:.2f}x that after {name}"
         for name, seconds in following.items()
     ]
     return Row("the time for which a save blocks training", timings, 2, note="\n    ".join(notes))
+
+
+async def ranks(path: str, expected: dict[str, np.ndarray]) -> list[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        launch((checkpoint_ranks.save, 2, path, folder), (checkpoint_ranks.load, 3, path, folder))
+        blocked, (loading, share) = (
+            json.loads(Path(folder, f"{job}.json").read_text()) for job in ("save", "load")
+        )
+    saves, loads = ({name: Timing(seconds) for name, seconds in row.items()} for row in (blocked, loading))
+    note = f"a rank reads at most {share:.3f}x its own part (target 1.1x{verdict(share <= 1.1)})"
+    return [
+        Row("the time for which a save of DTensors blocks the slower of 2 ranks", saves, 2),
+        Row("load that on 3 ranks", loads, 1.5, note=note),
+    ]
+
+
+async def mapped(path: str, expected: dict[str, np.ndarray]) -> Row:
+    command = [sys.executable, "-c", MAPPING_PROBE, path]
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        probes = [stack.enter_context(subprocess.Popen(command, **pipes)) for _ in range(4)]
+        before = sum(int(probe.stdout.readline()) for probe in probes)
+        for probe in probes:
+            probe.stdout.readline()  # it has touched every page
+        after = sum(proportional_memory(probe.pid, path) for probe in probes)
+    share = (after - before) / os.path.getsize(path)
+    note = f"together they hold {share:.2f}x the file (target {MOST_MEMORY}x{verdict(share <= MOST_MEMORY)})"
+    return Row("four processes map it, and read all of it", {}, note=note)
 
 
 @contextlib.contextmanager
@@ -302,11 +350,15 @@ async def s3(path: str, expected: dict[str, np.ndarray], port: int | None) -> Ro
 async def measure(names: list[str] | None = None) -> list[Row]:
     path = hf_hub_download("openai-community/gpt2", "model.safetensors")
     expected = safetensors.numpy.load_file(path)
-    with local_store() as port:  # started first, since it takes a while to accept large objects
-        rows = {row.__name__: row for row in (fresh, into, quarter, save)} | {
-            "s3": functools.partial(s3, port=port)
-        }
-        return [await rows[name](path, expected) for name in names or rows]
+    rows = {row.__name__: row for row in (fresh, into, quarter, mapped, save, ranks, s3)}
+    results = []
+    with contextlib.ExitStack() as stack:
+        if "s3" in (names or rows):  # started first, since it takes a while to accept large objects
+            rows["s3"] = functools.partial(s3, port=stack.enter_context(local_store()))
+        for name in names or rows:
+            measured = await rows[name](path, expected)
+            results += measured if isinstance(measured, list) else [measured]
+    return results
 
 
 if __name__ == "__main__":

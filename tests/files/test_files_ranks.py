@@ -91,12 +91,25 @@ def whole(run):
     return plain(at.trees.map_leaves(states, DTensor, lambda tensor: tensor.full_tensor()))
 
 
+@contextlib.contextmanager
+def rows_loader():
+    options = {"rank": dist.get_rank(), "world_size": dist.get_world_size(), "framework": "numpy"}
+    with (
+        at.Runtime("cpu") as rt,
+        at.DataLoader(rt, np.arange(24), 2, shuffle=True, seed=1, **options) as loader,
+    ):
+        yield loader
+
+
 def two_ranks_save(folder):
     rank, mesh = dist.get_rank(), data_mesh()
     first, second = new_run(1, mesh), new_run(2, mesh)
     train(first)
     own = {"rng": torch.Generator().manual_seed(rank).get_state(), "stream": {"at": 10 + rank, "of": 50}}
-    saved = at.save(f"{folder}/run", first | own | {"step": 1})
+    with rows_loader() as loader:
+        seen = [row for _, batch in zip(range(3), loader, strict=False) for row in batch.tolist()]
+        saved = at.save(f"{folder}/run", first | own | {"step": 1, "loader": loader})
+    Path(folder, f"rows-before-{rank}").write_text(" ".join(map(str, seen)))
     Path(folder, f"expected-{rank}").write_text(repr(whole(first)))  # collectives, beside the save
     train(first)
     with at.Runtime("cpu") as rt:
@@ -122,6 +135,10 @@ def assert_resumes(folder, run):
 def three_ranks_resume(folder):
     assert_resumes(folder, run := new_run(3, data_mesh()))
     train(run)
+    with rows_loader() as loader, at.Runtime("cpu") as rt:
+        at.load_blocking(rt, f"{folder}/run", into={"loader": loader}, names=["loader"])
+        seen = [row for batch in loader for row in batch.tolist()]
+    Path(folder, f"rows-after-{dist.get_rank()}").write_text(" ".join(map(str, seen)))
 
 
 def a_mesh_of_two_dimensions_resumes_and_saves(folder):
@@ -156,6 +173,9 @@ def a_mesh_of_two_dimensions_resumes_and_saves(folder):
 def test_a_run_moves_between_meshes_and_into_one_process(tmp_path):
     jobs = [(two_ranks_save, 2), (three_ranks_resume, 3), (a_mesh_of_two_dimensions_resumes_and_saves, 4)]
     ranks.launch(*[(*job, tmp_path) for job in jobs])
+    assert sorted(int(row) for file in tmp_path.glob("rows-*") for row in file.read_text().split()) == [
+        *range(24)
+    ]
     assert_resumes(tmp_path, new_run(5))
     with at.Runtime("cpu") as rt:
         at.load_blocking(rt, tmp_path / "again", into=(run := new_run(6)))
@@ -175,7 +195,7 @@ def test_a_run_moves_between_meshes_and_into_one_process(tmp_path):
 
 
 def version(step, mesh):
-    return {"w": distribute_tensor(torch.full((5, 3), float(step)), mesh, [Shard(0)], src_data_rank=None)}
+    return {"w": DTensor.from_local(torch.full((2, 3), float(step)), mesh, [Shard(0)], run_check=False)}
 
 
 @contextlib.contextmanager
@@ -190,7 +210,7 @@ def saves_fail_together(folder):
 
     def assert_holds(step):
         with at.Runtime("cpu") as rt:
-            assert at.load_blocking(rt, folder, framework="numpy")["w"].tolist() == [[step] * 3] * 5
+            assert at.load_blocking(rt, folder, framework="numpy")["w"].tolist() == [[step] * 3] * 4
         assert len(os.listdir(folder)) == 3
 
     at.save(folder, version(1, mesh)).wait()
@@ -215,6 +235,5 @@ def saves_fail_together(folder):
     assert_holds(4)
 
 
-@needs_fsdp2
 def test_a_rank_that_fails_or_never_calls_leaves_the_old_checkpoint(tmp_path):
     ranks.launch((saves_fail_together, 2, tmp_path / "run"))
