@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from aiotensor import trees
+from aiotensor._native.bindings.array_owner import is_torch_tensor
 from aiotensor._native.bindings.engine import Engine
 from aiotensor._native.bindings.op_builder import OpBuilder
 from aiotensor._native.bindings.view import View, allocate, wrap_array
@@ -25,6 +26,8 @@ def memory_of(operation: str, engine: Engine, leaf: trees.Leaf, root: str = "tre
         leaf.array._view.check_usable(operation.encode())
         return leaf.array._view
     where = f"{operation}: {trees.spell_path(leaf.path, root)}"
+    if is_torch_tensor(leaf.array) and "sparse" in str(leaf.array.layout):
+        raise TypeError(f"{where} is {leaf.array.layout}; pass its to_dense()")
     try:
         return imports.as_source(where, engine, _on_one_device(leaf.array))
     except (BufferError, RuntimeError, TypeError, ValueError) as error:

@@ -236,6 +236,8 @@ for got, model, values in zip(*map(jax.tree.leaves, (loaded, like, saved)), stri
 @pytest.mark.filterwarnings("ignore")
 def test_from_pretrained_reads_a_sharded_folder_and_into_reads_save_pretrained(tmp_path):
     transformers = pytest.importorskip("transformers")
+    if not transformers.is_torch_available():
+        pytest.skip("transformers does not support this version of PyTorch")
     config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=50)
     old, model, blank = (transformers.GPT2LMHeadModel(config) for _ in range(3))
     old.save_pretrained(tmp_path)

@@ -96,7 +96,9 @@ def rows_loader():
     options = {"rank": dist.get_rank(), "world_size": dist.get_world_size(), "framework": "numpy"}
     with (
         at.Runtime("cpu") as rt,
-        at.DataLoader(rt, np.arange(24), 2, shuffle=True, seed=1, **options) as loader,
+        at.DataLoader(
+            rt, np.arange(24), 6 // options["world_size"], shuffle=True, seed=1, **options
+        ) as loader,
     ):
         yield loader
 
@@ -107,7 +109,7 @@ def two_ranks_save(folder):
     train(first)
     own = {"rng": torch.Generator().manual_seed(rank).get_state(), "stream": {"at": 10 + rank, "of": 50}}
     with rows_loader() as loader:
-        seen = [row for _, batch in zip(range(3), loader, strict=False) for row in batch.tolist()]
+        seen = [row for _, batch in zip(range(2), loader, strict=False) for row in batch.tolist()]
         saved = at.save(f"{folder}/run", first | own | {"step": 1, "loader": loader})
     Path(folder, f"rows-before-{rank}").write_text(" ".join(map(str, seen)))
     Path(folder, f"expected-{rank}").write_text(repr(whole(first)))  # collectives, beside the save
