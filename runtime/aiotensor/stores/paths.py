@@ -11,7 +11,7 @@ import numpy as np
 
 from aiotensor.stores.local import LocalPath
 from aiotensor.stores.remote import SCHEMES, StoreSession, Url, without_secrets
-from aiotensor.stores.requests import ObjectVersion
+from aiotensor.stores.requests import UNKNOWN_VERSION, ObjectVersion
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -139,10 +139,14 @@ def _fits(patterns: list[str], names: list[str]) -> bool:
 
 
 def _matching_urls(
-    session: StoreSession, pattern: str, order: Callable[[str], Any], versions: dict[str, ObjectVersion]
+    session: StoreSession,
+    pattern: str,
+    order: Callable[[str], Any],
+    versions: dict[str, ObjectVersion],
+    with_folders: bool,
 ) -> Iterator[str]:
     whole = Url(session, pattern)
-    if whole.name.endswith("/") or whole.name.count("/") == 2:
+    if not with_folders and (whole.name.endswith("/") or whole.name.count("/") == 2):
         whole.check_can_be_listed()
         raise _is_a_folder(session.operation, whole.name)
     wildcard = re.compile(r"[^?*]*\*" if whole.is_web else r"[^?*[]*[?*[]")
@@ -154,9 +158,16 @@ def _matching_urls(
             continue
         folder = part[: part.rindex("/", 0, plain_start.end()) + 1]
         rest = part.removeprefix(folder)
-        listed = Url(session, folder).listing(is_deep="/" in rest or "**" in rest)
-        patterns = rest.split("/")
-        names = [rest] if rest in listed else [name for name in listed if _fits(patterns, name.split("/"))]
+        listed = Url(session, folder).listing(is_deep=with_folders or "/" in rest or "**" in rest)
+        patterns = rest.rstrip("/").split("/")
+        if with_folders:  # a store has none, so they come from the keys
+            folders = {name[: slash.end()] for name in listed for slash in re.finditer("/", name)}
+            listed |= dict.fromkeys(folders, UNKNOWN_VERSION)
+        names = (
+            [rest]
+            if rest in listed
+            else [name for name in listed if _fits(patterns, name.rstrip("/").split("/"))]
+        )
         if not names:
             raise FileNotFoundError(f"{session.operation}: no file matches {Url(session, part).name!r}")
         for name in sorted(names, key=order):
@@ -171,16 +182,18 @@ def _is_a_folder(operation: str, name: str) -> IsADirectoryError:
     )
 
 
-def _matching_paths(operation: str, pattern: str, order: Callable[[str], Any]) -> Iterator[str]:
+def _matching_paths(
+    operation: str, pattern: str, order: Callable[[str], Any], with_folders: bool
+) -> Iterator[str]:
     import glob
 
-    if os.path.isdir(pattern):
+    if not with_folders and os.path.isdir(pattern):
         raise _is_a_folder(operation, pattern)
     if os.path.exists(pattern):  # whatever characters its name has
         yield pattern
         return
     for part in _expand_braces(operation, pattern):
-        paths = [path for path in glob.glob(part, recursive=True) if not os.path.isdir(path)]
+        paths = [path for path in glob.glob(part, recursive=True) if with_folders or not os.path.isdir(path)]
         if not paths:
             raise FileNotFoundError(f"{operation}: no file matches {part!r} (from the folder {os.getcwd()})")
         yield from sorted(paths, key=order)
@@ -191,6 +204,7 @@ def as_paths(
     given: Paths,
     *,
     all_patterns: bool = False,
+    with_folders: bool = False,
     order: Callable[[str], Any] = shard_order,
     session: StoreSession | None = None,
     versions: dict[str, ObjectVersion] | None = None,
@@ -198,6 +212,7 @@ def as_paths(
     """Absolute paths: of one pattern's matches, sorted by `order`; or of a list, in its own order.
 
     A list may be too long to look each path up, so its entries are patterns only with `all_patterns`.
+    A pattern matches only files, unless `with_folders`.
     With a `session` they may be URLs instead, all of them; `versions` then gets what listings have shown.
     """
     if isinstance(given, str | os.PathLike):
@@ -215,10 +230,14 @@ def as_paths(
         if not all_patterns:
             return paths
         listed = {} if versions is None else versions
-        return [url for pattern in paths for url in _matching_urls(session, pattern, order, listed)]
+        return [
+            url for pattern in paths for url in _matching_urls(session, pattern, order, listed, with_folders)
+        ]
     for path in paths:
         _check_is_local(operation, path)
     if all_patterns:
-        paths = [path for pattern in paths for path in _matching_paths(operation, pattern, order)]
+        paths = [
+            path for pattern in paths for path in _matching_paths(operation, pattern, order, with_folders)
+        ]
     here = os.path.join(os.getcwd(), "")
     return [path if path.startswith("/") else here + path for path in paths]
