@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import aiotensor as at
-from aiotensor.data.columns.tables import arrow_files
+from aiotensor.data.columns.tables import formats
 from tests.tables.batches import epoch, rows
 from tests.tables.sample_table import in_chunks, sample_table, write_arrow
 
@@ -86,16 +86,17 @@ def test_a_truncated_file_is_an_error_for_every_type(rt, tmp_path, mapper, when)
 def test_a_file_that_is_truncated_while_pyarrow_parses_it_is_an_error(tmp_path, monkeypatch, form):
     path, read_arrow = (
         write_arrow(tmp_path / "t.arrow", in_chunks(sample_table()), form),
-        arrow_files._read_arrow,
+        formats.read_arrow,
     )
 
     def read_and_truncate(source):
         opened = read_arrow(source)
-        os.truncate(path, 0)
+        if isinstance(source, pa.BufferReader):  # the mapped file
+            os.truncate(path, 0)
         return opened
 
-    monkeypatch.setattr(arrow_files, "_read_arrow", read_and_truncate)
-    with pytest.raises(at.FormatError, match="t.arrow.*truncated after"):
+    monkeypatch.setattr(formats, "read_arrow", read_and_truncate)
+    with pytest.raises(at.FormatError, match="t.arrow changed while it was read"):
         at.Table(path)
 
 

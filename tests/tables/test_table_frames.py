@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import aiotensor as at
@@ -82,7 +83,7 @@ def test_times_come_as_lists(rt):
 
 @pytest.mark.parametrize(
     ("value", "kind"),
-    [(1, "Int64"), (1, "Float64"), (1, "int64[pyarrow]"), (1, "category"), (True, object), ([1], object)],
+    [(1, "Int64"), (1, "int64[pyarrow]"), (1, "category"), (True, object), ([1], object)],
     ids=str,
 )
 def test_a_null_among_numbers_names_its_column_and_position(rt, value, kind):
@@ -91,11 +92,34 @@ def test_a_null_among_numbers_names_its_column_and_position(rt, value, kind):
         at.DataLoader(rt, frame, 2)
 
 
+def routes(values, kind):
+    """Each way to give the loader these numbers, as the field "x"."""
+    arrow = pa.table({"x": pa.array(values, kind.lower())})
+    polars = pl.from_arrow(arrow)
+    yield from (arrow, polars, {"x": arrow["x"]}, {"x": arrow["x"].chunk(0)}, {"x": polars["x"]}, polars["x"])
+    yield from ({"x": arrow["x"].dictionary_encode()}, {"x": polars})
+    for dtype in (kind, f"{kind.lower()}[pyarrow]", "category"):
+        series = pd.Series(values, dtype=dtype, name="x")
+        yield from (series, series.to_frame(), {"x": series}, {"x": series.array})
+    yield pd.DataFrame({"x": values}, dtype=object)
+    yield {"x": pd.DataFrame({"x": values}, dtype=kind)}
+
+
+def test_a_null_is_an_error_among_integers_and_nan_among_floats_by_every_route(rt):
+    for source in routes([2**53 + 1, None], "Int64"):
+        with pytest.raises(ValueError, match="has a null"):
+            at.DataLoader(rt, source, 2)
+    for source in routes([0.5, None], "Float64"):
+        (batch,) = epoch(rt, source)
+        values = batch["x"] if isinstance(batch, dict) else batch
+        np.testing.assert_array_equal(values.ravel(), np.array([0.5, np.nan]), strict=True)
+
+
 def test_a_series_of_numbers_is_the_column_that_numpy_makes_of_it(rt):
     for series in (
-        pd.Series([1, None], dtype="Int64"),
+        pd.Series([1, 2], dtype="Int64"),
         pd.Series([1, 2], dtype="category"),
-        pl.Series([1, None]),
+        pl.Series([1.5, None]),
         pl.Series([[1, 2], [3, 4]], dtype=pl.Array(pl.Int8, 2)),
         pd.DataFrame({"a": [1, 2], "b": [0.5, 1]}),
     ):
@@ -144,6 +168,18 @@ def test_a_hugging_face_dataset_keeps_its_selection(rt, tmp_path):
     assert epoch(rt, at.Table(whole.filter(lambda row: False))) == []
     with pytest.raises(ValueError, match="'score' has a null in row 2,"):
         at.DataLoader(rt, at.Table(whole.select([3, 0, 4])), 2)
+
+    with pytest.raises(ValueError, match="'score' has a null in row 1 "):
+        at.DataLoader(rt, {"score": whole.with_format("numpy")["score"]}, 2)
+    features = datasets.Features(meta=datasets.Json())
+    documents = datasets.Dataset.from_dict({"meta": [{"a": 1}, {"a": [None]}]}, features)
+    assert rows(rt, at.Table(documents)) == {"meta": list(documents["meta"])}
+    whole.select([7, 8]).save_to_disk(tmp_path / "again", num_shards=2)
+    whole.select([9]).save_to_disk(tmp_path / "again")
+    assert rows(rt, at.Table(tmp_path / "again")["row"]) == [9]
+    datasets.DatasetDict(seen=whole, unseen=whole).save_to_disk(tmp_path / "splits")
+    with pytest.raises(ValueError, match="several splits.*'seen/.*'unseen/"):
+        at.Table(tmp_path / "splits")
 
     doubled = whole.with_transform(lambda batch: {"row": [2 * row for row in batch["row"]]})
     assert rows(rt, doubled)["row"][:3] == [0, 2, 4]  # straight to the loader, it is a Python dataset

@@ -2,10 +2,15 @@
 
 import datetime as dt
 import pickle
+import subprocess
+import sys
+import uuid
 from decimal import Decimal
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import aiotensor as at
@@ -61,7 +66,7 @@ def test_a_collate_gets_the_lists_of_each_sample(rt):
     ("good", "bad", "kind"),
     [
         (1, None, pa.int32()),
-        (0.5, None, pa.float32()),
+        ([0.5], None, pa.list_(pa.float32())),
         (True, None, pa.bool_()),
         ([1, 2], None, pa.list_(pa.int64())),
         ([], [1, None], pa.list_(pa.int64())),
@@ -79,6 +84,64 @@ def test_a_null_among_numbers_names_its_column_and_row(rt, good, bad, kind):
         at.DataLoader(rt, table, 4)
     assert rows(rt, table["y"]) == list(range(14))
     assert rows(rt, pa.table({"x": array[1:13]})) == {"x": [good] * 12}
+
+
+def test_a_null_among_floats_is_nan_in_files_and_in_lists(rt, tmp_path):
+    table = pa.table(
+        {"x": [1, None, 0.5], "pair": [[1, None], [None, 2.0], [3, 4]], "ragged": [[], [None], [0.5]]}
+    )
+    pq.write_table(table, tmp_path / "t.parquet")
+    expected = {
+        "x": [1, np.nan, 0.5],
+        "pair": [[1, np.nan], [np.nan, 2], [3, 4]],
+        "ragged": [[], [np.nan], [0.5]],
+    }
+    for source in (table, tmp_path / "t.parquet", write_arrow(tmp_path / "t.arrow", table)):
+        np.testing.assert_equal(rows(rt, at.Table(source)), expected)
+        np.testing.assert_equal(
+            rows(rt, at.Table(source)["ragged"], convert=at.Pad()), [[0], [np.nan], [0.5]]
+        )
+
+
+def test_extension_types_give_the_values_that_were_saved(rt, tmp_path):
+    values = {
+        "id": [uuid.UUID(int=1), None],
+        "month": [None, pd.Period("2024-01", "M")],
+        "bin": [pd.Interval(0, 1, "left"), pd.Interval(1, 5, "left")],
+    }
+    pd.DataFrame(values).to_parquet(tmp_path / "t.parquet")
+    assert rows(rt, at.Table(tmp_path / "t.parquet")) == values
+    flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array([0, 2], pa.int8()))
+    np.testing.assert_array_equal(epoch(rt, flags)[0], np.array([False, True]), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["sys.argv[1]", "pq.ParquetFile(sys.argv[1]).read()"])
+def test_periods_are_known_in_a_process_that_has_not_used_pandas(tmp_path, source):
+    pd.DataFrame({"x": [pd.Period("2024-01", "M")]}).to_parquet(tmp_path / "t.parquet")
+    program = (
+        "import sys, pyarrow.parquet as pq, aiotensor as at\n"
+        f"with at.Runtime('cpu') as rt: print(*at.DataLoader(rt, at.Table({source})['x'], 1))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program, tmp_path / "t.parquet"], text=True)
+    assert output == "[Period('2024-01', 'M')]\n"
+
+
+def test_spark_s_times_do_not_wrap_around(rt, tmp_path):
+    times = {"x": [dt.datetime(1, 1, 1), dt.datetime(9999, 12, 31, 1, 2, 3, 4)]}
+    pq.write_table(pa.table(times), tmp_path / "t.parquet", flavor="spark", store_schema=False)
+    assert rows(rt, at.Table(tmp_path / "t.parquet")) == times
+
+
+@pytest.mark.parametrize("options", [{"compression": "zstd"}, {"use_legacy_format": True}], ids=str)
+def test_unusual_but_sound_files_are_read(rt, tmp_path, options):
+    days = pa.array([1_700_000_000_000]).view(pa.date64())  # with a time of day
+    table = pa.table({"day": days, "days": pa.ListArray.from_arrays([0, 1], days)})
+    with pa.ipc.new_stream(
+        tmp_path / "t.arrows", table.schema, options=pa.ipc.IpcWriteOptions(**options)
+    ) as writer:
+        writer.write_table(table)
+    assert rows(rt, at.Table(tmp_path / "t.arrows")) == table.to_pydict()
 
 
 def test_a_type_that_cannot_be_read_says_so_only_if_it_is_asked_for(rt):
@@ -103,7 +166,7 @@ def test_a_stream_is_read_once_and_kept(rt):
 
 
 def test_arrow_arrays_are_columns_and_sources(rt):
-    text, holes = pa.array(["a", None]), pa.chunked_array([[1], [None]], pa.int64())
+    text, holes = pa.array(["a", None]), pa.chunked_array([[1], [None]], pa.float64())
     assert rows(rt, text) == ["a", None]
     found = rows(rt, {3: text, 1: pa.array([True, False]), 2: holes})
     assert (found[3], found[1]) == (["a", None], [True, False])

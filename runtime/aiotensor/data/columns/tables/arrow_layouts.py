@@ -4,7 +4,11 @@ pyarrow trusts offsets, and crashes on a mapped file that has shrunk. So it is o
 are. They are read through `Buffers`, which checks every position and survives a truncation.
 """
 
+import json
+import math
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -58,6 +62,7 @@ class ArrowLayout(ABC):
     # Whether a row is a number or a bool, or lists of those.
     is_numeric = False
     is_text = False
+    is_float = False  # whether a row is a float, and so NaN stands for a null
 
     def __init__(self, arrays: list[Any], memory: ArrowMemory) -> None:
         self.lengths = np.array([len(array) for array in arrays], np.int64)
@@ -112,10 +117,13 @@ class ArrowLayout(ABC):
     # The rest is for numeric layouts, and covers the rows from `start` to `stop` of one chunk.
 
     def may_have_nulls(self, chunk: int) -> bool:
-        return bool(self._has_bitmap[chunk])
+        return bool(self._has_bitmap[chunk]) and not self.is_float
 
     def null_rows(self, chunk: int, start: int, stop: int) -> Array:
         """The rows that are null or hold a null, in order, counted from `start`."""
+        return _NO_ROWS if self.is_float else self._marked_null(chunk, start, stop)
+
+    def _marked_null(self, chunk: int, start: int, stop: int) -> Array:
         if self._bitmaps is None or not self._has_bitmap[chunk]:
             return _NO_ROWS
         slot = self.first_slot(chunk, start, stop)
@@ -141,6 +149,7 @@ class Scalars(ArrowLayout):
 class Numbers(Scalars):
     def _open(self, arrays: list[Any]) -> None:
         self._dtype = _dtype_of(self._type)
+        self.is_float = self._dtype.kind == "f"
         self._data = self._arrays(1)
         self._guarded = _as_buffers(self._data)
 
@@ -153,7 +162,23 @@ class Numbers(Scalars):
         data = self._data[chunk][first : first + (stop - start) * size]
         if len(data) != (stop - start) * size:
             raise OutOfBounds
-        return data.view(self._dtype)
+        if not self.is_float or not len(nulls := self._marked_null(chunk, start, stop)):
+            return data.view(self._dtype)
+        filled: Array = self._guarded.run(chunk, first // size, stop - start, self._dtype)
+        filled[nulls] = np.nan
+        return filled
+
+
+class ByteBools(Numbers):
+    """Arrow's `bool8`."""
+
+    def pick(self, chunks: Array, slots: Array) -> Array:
+        return super().pick(chunks, slots).astype(np.bool_)
+
+    def numbers(self, chunk: int, start: int, stop: int) -> Array:
+        return self.pick(
+            np.full(stop - start, chunk), self.first_slot(chunk, start, stop) + np.arange(stop - start)
+        )
 
 
 class Bools(Scalars):
@@ -245,6 +270,8 @@ def _take_lists(items: ArrowLayout, chunks: Array, starts: Array, sizes: Array) 
         raise OutOfBounds
     bounds = np.append(0, np.cumsum(sizes))
     values = items.take(chunks.repeat(sizes), np.arange(bounds[-1]) + (starts - bounds[:-1]).repeat(sizes))
+    if items.is_float and None in values:
+        values = [math.nan if value is None else value for value in values]
     return [values[start:stop] for start, stop in pairwise(bounds.tolist())]
 
 
@@ -374,7 +401,7 @@ class Dictionary(ArrowLayout):
         self._index_dtype = _dtype_of(self._type.index_type)
         self._values = layout_of([array.dictionary for array in arrays], self._memory)
         self.is_numeric = isinstance(self._values, Scalars)
-        self.is_text = self._values.is_text
+        self.is_text, self.is_float = self._values.is_text, self._values.is_float
 
     def _look_up(self, chunks: Array, slots: Array) -> Array:
         return self._indices.items(chunks, slots, self._index_dtype).astype(np.int64)
@@ -395,7 +422,7 @@ class Dictionary(ArrowLayout):
     def may_have_nulls(self, chunk: int) -> bool:
         return super().may_have_nulls(chunk) or self._values.may_have_nulls(chunk)
 
-    def null_rows(self, chunk: int, start: int, stop: int) -> Array:
+    def _marked_null(self, chunk: int, start: int, stop: int) -> Array:
         valid, chunks, slots = self._entries(chunk, start, stop)
         valid[valid.copy()] = self._values.are_valid(chunks, slots)
         return np.flatnonzero(~valid)
@@ -406,7 +433,34 @@ class Dictionary(ArrowLayout):
         values = self._values.pick(chunks, slots)
         numbers = np.zeros(stop - start, values.dtype)
         numbers[has_index] = values
+        if self.is_float:
+            numbers[self._marked_null(chunk, start, stop)] = np.nan
         return numbers
+
+
+class Extension(ArrowLayout):
+    """An extension type, whose stored values stand for others."""
+
+    def _open(self, arrays: list[Any]) -> None:
+        self._stored = layout_of([array.storage for array in arrays], self._memory)
+        self._meaning = _MEANINGS[self._type.extension_name]
+
+    def _take(self, chunks: Array, slots: Array) -> list[Any]:
+        return [self._meaning(self._type, value) for value in self._stored._take(chunks, slots)]
+
+
+def _as_uuid(kind: Any, stored: bytes) -> object:
+    import uuid
+
+    return uuid.UUID(bytes=stored)
+
+
+_MEANINGS: dict[str, Callable[[Any, Any], object]] = {
+    "arrow.uuid": _as_uuid,
+    "arrow.json": lambda kind, text: json.loads(text),
+    "pandas.period": lambda kind, number: sys.modules["pandas"].Period(ordinal=number, freq=kind.freq),
+    "pandas.interval": lambda kind, ends: sys.modules["pandas"].Interval(**ends, closed=kind.closed),
+}
 
 
 # By the names of pyarrow.types' predicates, without their "is_". The first match wins.
@@ -432,7 +486,12 @@ def layout_of(arrays: list[Any], memory: ArrowMemory) -> ArrowLayout:
     if isinstance(kind, pa.FixedShapeTensorType):
         return FixedTensors(arrays, memory)
     if isinstance(kind, pa.BaseExtensionType):
-        return layout_of([array.storage for array in arrays], memory)
+        if kind.extension_name in _MEANINGS:
+            return Extension(arrays, memory)
+        stored = [array.storage for array in arrays]
+        return (
+            ByteBools(stored, memory) if kind.extension_name == "arrow.bool8" else layout_of(stored, memory)
+        )
     for layout, names in _LAYOUTS.items():
         if any(getattr(pa.types, f"is_{name}")(kind) for name in names.split()):
             return layout(arrays, memory)

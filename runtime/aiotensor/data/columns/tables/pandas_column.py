@@ -72,7 +72,9 @@ class PandasColumn(StoredColumn):
         return None
 
     def null_rows(self) -> Array:
-        return np.empty(0, np.int64) if self._numbers is None else np.flatnonzero(self._missing)
+        if self._numbers is None or (self._numbers[1] is None and self._numbers[0].dtype.kind in "fc"):
+            return np.empty(0, np.int64)
+        return np.flatnonzero(self._missing)
 
     def _rows(self, field: Field) -> Rows:
         if self._numbers is None:
@@ -93,10 +95,10 @@ class PandasColumn(StoredColumn):
 
 
 def _with_gaps(present: Array, missing: Array) -> Array:
-    """`present`, with a zero put in for each row that is missing."""
+    """`present`, with NaN, or else a zero, put in for each row that is missing."""
     if len(present) == len(missing):
         return present
-    numbers = np.zeros(len(missing), present.dtype)
+    numbers = np.full(len(missing), np.nan if present.dtype.kind in "fc" else 0, present.dtype)
     numbers[~missing] = present
     return numbers
 

@@ -13,5 +13,6 @@ class StoredColumn(Column):
     def null_rows(self) -> Array:
         """If the column is numbers or lists of them, the rows that are null or hold a null, in order.
 
-        A reader may give anything for those. Any other column has none, and gives None for a null.
+        A reader may give anything for those. A null in the place of a float is NaN, and does not count. Any
+        other column has none, and gives None for a null.
         """

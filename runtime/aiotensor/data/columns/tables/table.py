@@ -1,4 +1,4 @@
-"""Table: the columns of Parquet or Arrow files, of a frame, or of a Hugging Face dataset."""
+"""Table: the columns of Parquet, Arrow or JSON Lines files, of a frame, or of a Hugging Face dataset."""
 
 import os
 import sys
@@ -11,17 +11,25 @@ import numpy as np
 
 from aiotensor.batches.rows import Field, Reordered, Rows
 from aiotensor.data.columns.base import Column
-from aiotensor.data.columns.tables import arrow_files, unpack_cache
 from aiotensor.data.columns.tables.arrow_column import ArrowColumn
+from aiotensor.data.columns.tables.arrow_files import read_files
 from aiotensor.data.columns.tables.arrow_memory import ArrowMemory
-from aiotensor.data.columns.tables.column_names import choose_columns, stored_names
+from aiotensor.data.columns.tables.finding import FoundFile, find_files
 from aiotensor.data.columns.tables.pandas_column import column_of_series
+from aiotensor.data.columns.tables.schemas import choose_columns, load_pandas_types, stored_names
 from aiotensor.data.columns.tables.stored_column import StoredColumn
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
 from aiotensor.extras import require
+from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
+from aiotensor.stores.paths import StorageOptions
+from aiotensor.stores.remote import StoreSession
 
-Columns = dict[Hashable, StoredColumn]
+Columns = Mapping[Hashable, StoredColumn]
+
+
+class _Files(list[FoundFile]):
+    """What a table of files is pickled with, so that its copy does not look for them again."""
 
 
 def is_instance(value: object, module: str, *names: str) -> bool:
@@ -34,20 +42,23 @@ class Table(Mapping[Hashable, Column]):
     """A table as a source for `DataLoader`: a mapping of names to columns, whose rows are read by position.
 
     Numbers, bools and lists that all have one length come as tensors. Lists of unequal length do too, with
-    `Pad`. Text, binary and everything else come as Python lists. A null among numbers is a ValueError when
-    the loader is made.
+    `Pad`. Text, binary and everything else come as Python lists. A null among floats is NaN; among
+    integers or bools it is a ValueError when the loader is made.
 
     Args:
-        source: Parquet or Arrow files (a path, a glob, a folder or a list); a pandas or Polars frame; a
-            Hugging Face `Dataset`, with its `select`, `filter` and `shuffle`; or anything else that has
-            `__arrow_c_stream__`. Files are mapped, and memory is borrowed.
+        source: Parquet, Arrow or JSON Lines files (a path or URL, a glob, a folder or a list); a pandas or
+            Polars frame; a Hugging Face `Dataset`, with its `select`, `filter` and `shuffle`; or anything
+            else that has `__arrow_c_stream__`. Files are mapped, and memory is borrowed.
         columns: The names to read, in this order; by default all.
-        cache_dir: Where Parquet and compressed Arrow files are unpacked, once, to be mapped; by default
-            `~/.cache/aiotensor/tables`. The call blocks while it unpacks.
+        storage_options: The credentials and settings for URLs.
+        cache_dir: Where files are downloaded and unpacked, once, to be mapped; by default
+            `~/.cache/aiotensor`. The call blocks meanwhile.
+        cache_limit: As for the other columns. It bounds fetched rows, and a table's whole files are not that.
 
     Raises:
-        FormatError: A file is damaged, or is neither Parquet nor Arrow.
-        ValueError: A column is missing, or the files' columns differ.
+        FormatError: A file is damaged, is of another format, or changes while it is read.
+        ValueError: A column is missing, or the files' types for it have nothing in common; or a folder
+            holds several splits, or a table that only its own log describes, such as Delta's.
 
     Example:
         table = at.Table("train/*.parquet", ["embedding", "label"])
@@ -60,11 +71,13 @@ class Table(Mapping[Hashable, Column]):
         source: Any,
         columns: Iterable[Hashable] | None = None,
         *,
+        storage_options: StorageOptions = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        cache_limit: int | str = DEFAULT_LIMIT,
     ) -> None:
         wanted = None if columns is None else _as_names(columns)
-        folder = unpack_cache.default_folder() if cache_dir is None else os.path.expanduser(cache_dir)
-        self._cache_dir = os.path.abspath(folder)
+        session, cache = StoreSession("Table", storage_options), Cache("Table", cache_dir, cache_limit)
+        self._options: dict[str, Any] = {"storage_options": session.options, "cache_dir": cache.cache_dir}
         self._selection: Array | None = None
         if is_instance(source, "pandas", "DataFrame"):
             source = source.copy(deep=False)  # so that columns that are dropped later can still be pickled
@@ -73,10 +86,10 @@ class Table(Mapping[Hashable, Column]):
             self._columns, self._selection = _columns_of_dataset(source, wanted), _selection_of(source)
         elif hasattr(source, "__arrow_c_stream__") or is_instance(source, "polars", "LazyFrame"):
             source = _read_stream(source, wanted)
-            self._columns = _columns_of_arrow(source, stored_names(source.schema), wanted)
+            self._columns = _columns_of_arrow(source, stored_names(source.column_names), wanted)
         elif isinstance(source, str | os.PathLike | list | tuple | set | frozenset | Iterator):
-            source = arrow_files.find_files(source)
-            self._columns = _columns_of_files(source, wanted, self._cache_dir)
+            source = source if isinstance(source, _Files) else _Files(find_files(source, session))
+            self._columns = read_files(source, wanted, session, cache)
         else:
             raise _unknown_source(source)
         self._source, self._wanted = source, wanted
@@ -98,7 +111,7 @@ class Table(Mapping[Hashable, Column]):
         return len(self._columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return partial(Table, cache_dir=self._cache_dir), (self._source, self._wanted)
+        return partial(Table, **self._options), (self._source, self._wanted)
 
     def __repr__(self) -> str:
         return f"<Table: {self.num_rows} rows of {list(self._columns)!r:.500}>"
@@ -199,11 +212,14 @@ def _read_stream(source: Any, wanted: list[Hashable] | None) -> Any:
 
 
 def _columns_of_arrow(table: Any, default: list[Hashable], wanted: list[Hashable] | None) -> Columns:
-    memory, columns = ArrowMemory.of_process(), Columns()
-    for name in choose_columns("the table", table.column_names, default, wanted):
-        chunked = table.column(name)
-        columns[name] = ArrowColumn(name, chunked.chunks or [_no_rows(chunked.type)], memory)
-    return columns
+    pa, memory = require("Table", "pyarrow"), ArrowMemory.of_process()
+    table = table.select(choose_columns("the table", table.column_names, default, wanted))
+    if load_pandas_types(table.schema):
+        table = pa.RecordBatchReader.from_stream(table).read_all()
+    return {
+        name: ArrowColumn(name, chunked.chunks or [_no_rows(chunked.type)], memory)
+        for name, chunked in zip(table.column_names, table.columns, strict=True)
+    }
 
 
 def _no_rows(kind: Any) -> Any:
@@ -230,29 +246,3 @@ def _selection_of(dataset: Any) -> Array | None:
     if len(rows) and not 0 <= rows.min() <= rows.max() < dataset.data.num_rows:
         raise FormatError("Table: the Dataset selects rows that it does not have; its cache is damaged")
     return rows
-
-
-def _columns_of_files(paths: list[str], wanted: list[Hashable] | None, cache_dir: str) -> Columns:
-    memory, files = ArrowMemory(), []
-    for path in paths:
-        files.append(file := arrow_files.open_file(path, wanted, cache_dir, memory))
-        names = choose_columns(path, file.schema.names, stored_names(file.schema), wanted)
-        if len(files) == 1:
-            types = {name: file.schema.field(name).type for name in names}
-        elif differing := [name for name in (*types, *names) if name not in types or name not in names]:
-            raise ValueError(
-                f"Table: only one of {paths[0]} and {path} has the column {differing[0]!r}; name those that "
-                "all the files have in columns="
-            )
-        for name, kind in types.items():
-            if (found := file.schema.field(name).type) != kind:
-                raise ValueError(
-                    f"Table: column {name!r} is {kind} in {paths[0]}, but {found} in {path}. Save the files "
-                    "with one schema, or leave the column out with columns="
-                )
-    origins = [file.path for file in files for _ in file.batches] or paths[:1]
-    columns = Columns()
-    for name, kind in types.items():
-        arrays = [batch.column(name) for file in files for batch in file.batches] or [_no_rows(kind)]
-        columns[name] = ArrowColumn(name, arrays, memory, origins)
-    return columns
