@@ -34,11 +34,13 @@ _LAZY = {
     "batches.conversions.pad": ["Pad"],
     "data.columns.files": ["Files"],
     "data.columns.folder": ["ImageFolder"],
+    "data.columns.packed": ["Packed"],
     "data.columns.tables.table": ["Table"],
     "data.columns.tar": ["TarShards"],
     "data.columns.tokens": ["Tokens"],
     "data.loader": ["DataLoader"],
     "data.randomness": ["sample_rng"],
+    "data.sources.mix": ["Mix"],
     "files": ["describe", "dumps", "load", "load_blocking", "load_metadata", "loads", "save"],
     "ipc.channel": ["Channel"],
     "pipeline": ["Pipeline", "PipelineStats", "StageStats"],
@@ -51,11 +53,13 @@ if TYPE_CHECKING:
     from aiotensor.batches.conversions.pad import Pad
     from aiotensor.data.columns.files import Files
     from aiotensor.data.columns.folder import ImageFolder
+    from aiotensor.data.columns.packed import Packed
     from aiotensor.data.columns.tables.table import Table
     from aiotensor.data.columns.tar import TarShards
     from aiotensor.data.columns.tokens import Tokens
     from aiotensor.data.loader import DataLoader
     from aiotensor.data.randomness import sample_rng
+    from aiotensor.data.sources.mix import Mix
     from aiotensor.files import describe, dumps, load, load_blocking, load_metadata, loads, save
     from aiotensor.ipc.channel import Channel
     from aiotensor.pipeline import Pipeline, PipelineStats, StageStats
@@ -99,8 +103,10 @@ __all__ = [
     "FormatError",
     "Image",
     "ImageFolder",
+    "Mix",
     "NotReadyError",
     "OutOfMemoryError",
+    "Packed",
     "Pad",
     "Pipeline",
     "PipelineStats",

@@ -91,6 +91,8 @@ class Part:
     prepare: Callable[[], Errors] | None = None
     # If the writer can fail on a sample, this gives a part whose `prepare` finds every such sample.
     redo: Callable[[], "Part"] | None = None
+    # If its samples are padded to the longest, this gives the same part at a greater width.
+    widen: Callable[[int], "Part"] | None = None
 
 
 class Binder(Protocol):
@@ -142,7 +144,7 @@ class Reordered(Wrapper):
 
     def __init__(self, inner: Rows, reorder: Callable[[SampleOrder], SampleOrder]) -> None:
         super().__init__(inner)
-        self._reorder = reorder
+        self.reorder = reorder
 
     @classmethod
     def selection(cls, inner: Rows, rows: Array) -> Rows:
@@ -150,13 +152,13 @@ class Reordered(Wrapper):
         return cls(inner, lambda order: order.through(rows)) if len(rows) else inner
 
     def read(self, samples: Samples) -> Part:
-        return self.inner.read(samples._replace(order=self._reorder(samples.order)))
+        return self.inner.read(samples._replace(order=self.reorder(samples.order)))
 
     def gather(self, order: SampleOrder) -> Gather:
-        return self.inner.gather(self._reorder(order))
+        return self.inner.gather(self.reorder(order))
 
     def converted(self, field: Field, conversion: Binder) -> Rows:
-        return Reordered(self.inner.converted(field, conversion), self._reorder)
+        return Reordered(self.inner.converted(field, conversion), self.reorder)
 
 
 class Checked(Wrapper):
@@ -188,9 +190,13 @@ class Piped(Wrapper):
     def _followed(self, part: Part) -> Part:
         if not isinstance(part.content, Gather):
             return part
-        redo = part.redo
-        content = self._follow(part.content)
-        return replace(part, content=content, redo=redo and (lambda: self._followed(redo())))
+        redo, widen = part.redo, part.widen
+        return replace(
+            part,
+            content=self._follow(part.content),
+            redo=redo and (lambda: self._followed(redo())),
+            widen=widen and (lambda width: self._followed(widen(width))),
+        )
 
     def gather(self, order: SampleOrder) -> Gather:
         return self._follow(self.inner.gather(order))

@@ -22,6 +22,7 @@ from aiotensor.data.order import Sampling, Uneven, as_cumulative_weights, as_key
 from aiotensor.data.position import Place, Position
 from aiotensor.data.sources import open_source
 from aiotensor.data.sources.base import Marks, Settings
+from aiotensor.data.sources.mix import Mix
 from aiotensor.errors import ClosedError
 from aiotensor.interop.frameworks import FrameworkName, as_framework
 from aiotensor.runtime import Runtime, check_runtime
@@ -45,8 +46,8 @@ class DataLoader:
     Args:
         rt: The runtime whose memory and workers it uses.
         source: A mapping of names to columns (arrays, .npy paths, `Files`, `Tokens`), such as an
-            `ImageFolder`, `TarShards` or `Table`; a data frame; a dataset with `__len__` and a plain or async
-            `__getitem__`; or a plain or async iterable.
+            `ImageFolder`, `TarShards` or `Table`; a `Mix` of those; a data frame; a dataset with `__len__`
+            and a plain or async `__getitem__`; or a plain or async iterable.
         batch_size: The samples in one batch of this rank.
         shuffle, seed: A new order each epoch, which depends on the seed and the epoch alone.
         drop_last: Leave out a last batch that is short.
@@ -110,7 +111,7 @@ class DataLoader:
             raise TypeError(
                 f"DataLoader: sampler must be an iterable of indices, got {type(sampler).__name__}"
             )
-        if sampler is not None and shuffle:
+        if sampler is not None and shuffle and not isinstance(source, Mix):
             raise ValueError("DataLoader: a sampler sets the order itself, so shuffle must be False")
         if sampler is not None and weights is not None:
             raise ValueError("DataLoader: a sampler sets the order itself, so it takes no weights")
@@ -142,6 +143,7 @@ class DataLoader:
         )
         are_given = (storage_options, cache_dir, cache_limit) != (None, None, DEFAULT_LIMIT)
         self._source = open_source(with_urls_opened(source, session, cache, are_given), self._settings)
+        self._settings = self._source.settings  # a Mix takes its rank from a sampler, and drops that
         if concurrency == 0 and self._source.is_async:
             raise ValueError("DataLoader: an async source runs in tasks, so concurrency must be at least 1")
         self._weights_checksum = None
@@ -151,7 +153,7 @@ class DataLoader:
         self._position = Position(restarts=reshuffle == "finished")
         self._restored: Place | None = None  # where `load_state_dict` has put the loader
         self._completed: Place | None = None  # the end of the epoch before that, if the state was taken there
-        self._listeners = samplers.listeners_among(samplers.unwrap(sampler))
+        self._listeners = samplers.listeners_among(samplers.unwrap(self._settings.sampler))
         self._dataset_listeners = samplers.listeners_among(samplers.with_wrapped(source))
         self._epochs: list[Epoch] = []
         self._loop_thread: LoopThread | None = None
@@ -195,6 +197,8 @@ class DataLoader:
         self._check_can_begin()
         if not self._knows_share:
             samplers.check_single_process()
+        if (asked := self._source.asked_epoch()) is not None:
+            self.set_epoch(asked)
         self._position.settle()
         place, batches = self._position.upcoming, self._exact_batches()
         self._announce(place.epoch)
@@ -245,6 +249,7 @@ class DataLoader:
             "sampler": self._settings.sampler is not None and {"length": self._source.length},
             "world_size": sampling.world_size,
             "uneven": sampling.uneven,
+            **self._source.configuration(),
         } | ({} if self._weights_checksum is None else {"weights": self._weights_checksum})
 
     def state_dict(self) -> dict[str, Any]:
@@ -263,7 +268,7 @@ class DataLoader:
         state = {"version": stored.VERSION, "epoch": place.epoch, "batch": place.batch}
         if (following := self._position.epoch_after(place)) != place.epoch + 1:
             state["next_epoch"] = following
-        marks = self._source.marks() if place.mark is None else place.mark
+        marks = self._source.marks_at(place)
         return state | self._configuration() | {f"{name}_state": copy.deepcopy(marks[name]) for name in marks}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -271,21 +276,23 @@ class DataLoader:
 
         `batch_size` and `world_size` may differ from the saved ones if their product is the same. If the
         sampler or the stream then gives other items than it did before, that loop raises RuntimeError.
+        For a `Mix` they may differ freely, and so may its weights.
 
         Raises:
             ValueError: The state is of a loader with other data or arguments. Nothing is changed.
         """
-        stored.check_state(state, self._configuration())
+        stored.check_state(state, self._configuration(), self._source.has_fixed_steps)
         epoch = as_key("epoch", state["epoch"])
         following = as_key("next_epoch", state.get("next_epoch", epoch + 1))
         batch = as_integer("load_state_dict", "batch", state["batch"], least=0)
+        state = self._source.adapted({**state, "epoch": epoch, "batch": batch})
+        batch = state["batch"]
         # With uneven="keep" the first rank may have one batch more than this one.
         length, batches = self._source.length, self._exact_batches()
         if batches is not None and batch > -(-(length or 0) // self._settings.sampling.joint_size):
             raise ValueError(f"load_state_dict: batch {batch} is past the end of an epoch of {len(self)}")
         marks = self._checked_marks(state, batch)
-        for name, resumable in self._source.resumables.items():
-            resumable.restore(marks.get(name, {}))
+        self._source.restore(marks)
         place, self._completed = Place(epoch, batch, marks), None
         if batches is not None and 0 < batch >= batches:
             # The next loop is the next epoch, unless `set_epoch` asks for the empty rest of this one.

@@ -44,18 +44,18 @@ def as_cumulative_weights(given: Any) -> Array:
 
 
 class IndexRange:
-    """The rows at some steps of an epoch. They are worked out when it is sliced."""
+    """The rows at some steps of an order. They are worked out when it is sliced."""
 
     def __init__(self, order: SampleOrder, steps: range) -> None:
-        self._order = order
-        self._steps = steps
+        self.order = order
+        self.steps = steps
 
     def __len__(self) -> int:
-        return len(self._steps)
+        return len(self.steps)
 
     def __getitem__(self, part: slice) -> list[int]:
-        steps = self._steps[part]
-        rows: list[int] = self._order.rows(steps.start, len(steps)).tolist()
+        steps = self.steps[part]
+        rows: list[int] = self.order.rows(steps.start, len(steps)).tolist()
         return rows
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from aiotensor.arguments import as_integer
 
 VERSION = 1
-_OPTIONAL = ("weights",)  # written only by a loader that has them
+_OPTIONAL = ("weights", "mix")  # written only by a loader that has them
 
 
 def marks_of(state: Mapping[str, Any]) -> dict[str, Any]:
-    """What a state says of its sampler and its dataset."""
-    marks = {name: state[key] for name in ("sampler", "dataset") if (key := f"{name}_state") in state}
+    """What a state says of its sampler, its dataset and its mix."""
+    marks = {name: state[key] for name in ("sampler", "dataset", "mix") if (key := f"{name}_state") in state}
     match state.get("generator"):  # as commit b29694f stored it
         case {"torch": text}:
             marks["sampler"] = {"generators": {"sampler0.generator": f"torch:{text}"}}
@@ -20,7 +20,7 @@ def marks_of(state: Mapping[str, Any]) -> dict[str, Any]:
     return marks
 
 
-def check_state(state: Any, configuration: dict[str, Any]) -> None:
+def check_state(state: Any, configuration: dict[str, Any], has_fixed_steps: bool) -> None:
     """Raise unless a loader with this configuration can go on from `state`."""
     if not isinstance(state, Mapping):
         raise TypeError(f"load_state_dict: needs what state_dict() gave, got {type(state).__name__}")
@@ -33,8 +33,9 @@ def check_state(state: Any, configuration: dict[str, Any]) -> None:
         raise ValueError(f"load_state_dict: the state lacks {missing}")
     # Ranks take the positions of an epoch in turn, so only the size of their joint batch matters.
     factors = ("batch_size", "world_size")
-    stored_size, stored_ranks = (as_integer("load_state_dict", key, state[key]) for key in factors)
+    stored_size, stored_ranks = (as_integer("load_state_dict", key, state[key], 1) for key in factors)
     same_steps = stored_size * stored_ranks == configuration["batch_size"] * configuration["world_size"]
+    same_steps |= not has_fixed_steps
     differences = [
         f"{key} is {state.get(key)!r} there and {configuration.get(key)!r} here"
         for key in dict.fromkeys([*configuration, *_OPTIONAL])

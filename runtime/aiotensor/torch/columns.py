@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import (
@@ -17,8 +18,23 @@ from aiotensor.data.columns.given import is_path
 from aiotensor.data.samplers import counted_by, unwrap
 from aiotensor.data.sources import check_meaning, is_mapping_of_columns
 from aiotensor.data.sources.columns import ColumnSamples
+from aiotensor.data.sources.mix import Mix, misplaced
+from aiotensor.interop import torch_internals
 from aiotensor.private_runtimes import private_engine
 from aiotensor.trees import is_array
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A field that all samples share, as `use_cache`. `default_collate` gives its value, and not a tensor."""
+
+    value: Any
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+
+torch_internals.collate_functions[Constant] = lambda samples, **options: samples[0].value
 
 
 class ColumnDataset(Dataset[Any]):
@@ -49,6 +65,7 @@ class ColumnDataset(Dataset[Any]):
     def _samples(self) -> ColumnSamples:
         if (samples := self._readers.get(os.getpid())) is None:
             samples = self._readers[os.getpid()] = ColumnSamples(private_engine("cpu"), self._columns)
+            samples.constants = {name: Constant(value) for name, value in samples.constants.items()}
             samples.begin_epoch(True)
         return samples
 
@@ -89,6 +106,8 @@ def as_dataset(given: Any, sampler: Any) -> Any:
             "DataLoader: DataPipes are not supported, since only PyTorch's own loader shards and seeds them. "
             "Use that, or write an IterableDataset that takes its share by get_worker_info()"
         )
+    if isinstance(given, Mix):
+        raise misplaced()
     samplers = unwrap(sampler)
     is_columns = isinstance(given, Column) or is_mapping_of_columns(given)
     is_columns |= _names_arrays(given) and (not samplers or _gives_rows(samplers[-1], given))

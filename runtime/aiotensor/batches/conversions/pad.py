@@ -1,6 +1,7 @@
 """Pad: makes one tensor of lists of unequal length."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -201,8 +202,12 @@ class _Padded(Rows):
         width = pad._length or -(-longest // pad._multiple) * pad._multiple
         if longest > width:
             return Part(None, errors=self._too_long(samples, width))
-        mask = {} if pad._mask is None else {pad._mask: PadGather(self._padder, order, width, True)}
-        return Part(PadGather(self._padder, order, width, False), step, mask)
+        return self._part(order, step, width)
+
+    def _part(self, order: SampleOrder, step: int, width: int) -> Part:
+        name, widen = self._pad._mask, partial(self._part, order, step)
+        mask = {} if name is None else {name: PadGather(self._padder, order, width, True)}
+        return Part(PadGather(self._padder, order, width, False), step, mask, widen=widen)
 
     def _too_long(self, samples: Samples, width: int) -> dict[int, Exception]:
         return {

@@ -12,6 +12,8 @@ from aiotensor.data.samplers import counted_by, unwrap, with_wrapped, wrapped_by
 from aiotensor.data.sources.base import SampleSource, Settings, is_iterable_dataset
 from aiotensor.data.sources.columns import ColumnSamples, ColumnSource
 from aiotensor.data.sources.dataset import DatasetSource
+from aiotensor.data.sources.mix import Mix
+from aiotensor.data.sources.mixing import open_mix
 from aiotensor.data.sources.stream import StreamSource
 
 
@@ -62,6 +64,8 @@ def _check_keys(source: Mapping[Any, Any]) -> None:
 
 
 def open_source(source: Any, settings: Settings) -> SampleSource:
+    if isinstance(source, Mix):
+        return open_mix(source, settings)
     check_meaning(source, settings.sampler, isinstance(source, Mapping))
     if isinstance(source, Mapping):
         _check_keys(source)

@@ -2,7 +2,7 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -19,9 +19,9 @@ from aiotensor.pipeline import Pipeline
 from aiotensor.pipeline.stages.source import InPlace
 
 Item = TypeVar("Item")
-Marks = dict[str, Mark]  # of the "sampler" and of the "dataset"
+Marks = dict[str, Mark]  # of the "sampler", the "dataset" and the "mix"
 
-_SPARES = 1024  # of an epoch's first samples, which may stand in for a batch that is lost
+SPARES = 1024  # of an epoch's first samples, which may stand in for a batch that is lost
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ def without_threads(queue: PrefetchQueue, batches: Iterable[PendingBatch | None]
 class SampleSource(ABC):
     is_async = False
     has_exact_length = True  # if it has one at all
+    has_fixed_steps = True  # a state holds only for the same size of all ranks' batches together
 
     def __init__(self, settings: Settings, data: Any) -> None:
         self.settings = settings
@@ -87,6 +88,25 @@ class SampleSource(ABC):
     def marks(self) -> Marks:
         """For the start of the next epoch."""
         return {name: mark for name, resumable in self.resumables.items() if (mark := resumable.mark())}
+
+    def marks_at(self, place: Place) -> Marks:
+        return self.marks() if place.mark is None else place.mark
+
+    def configuration(self) -> dict[str, Any]:
+        """What a state must agree in, besides the loader's arguments."""
+        return {}
+
+    def adapted(self, state: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`state` as this loader would have saved it. It changes nothing, and raises if that cannot be."""
+        return state
+
+    def restore(self, marks: Marks) -> None:
+        for name, resumable in self.resumables.items():
+            resumable.restore(marks.get(name, {}))
+
+    def asked_epoch(self) -> int | None:
+        """The epoch that the user has set since the last call, by some way other than the loader."""
+        return None
 
     def check_resumable(self) -> None:  # noqa: B027
         """Raise if no state could be exact."""
@@ -153,12 +173,12 @@ class IndexedSource(SampleSource):
             return self._sampled(first, saved.get("sampler", {}))
         sampling, length = self.settings.sampling, len(self.data)
         whole = replace(sampling, rank=0, world_size=1).order(length, epoch)
-        head = whole.rows(0, min(length, _SPARES)).tolist() if self.settings.keeps_steps else None
+        head = whole.rows(0, min(length, SPARES)).tolist() if self.settings.keeps_steps else None
         size, samples = sampling.batch_size, sampling.samples(length)
 
         def picks(number: int) -> Picks:
             keys = IndexRange(order, range(number * size, min((number + 1) * size, samples)))
-            return Picks(number, keys, None, None if head is None else _spares(head, number, len(keys)))
+            return Picks(number, keys, None, None if head is None else spares_among(head, number, len(keys)))
 
         return map(picks, range(first, sampling.batches(length)))
 
@@ -171,16 +191,16 @@ class IndexedSource(SampleSource):
             if not keeps_steps:
                 return list(itertools.islice(indices, size))
             if has_own_state(settings.sampler) or has_own_state(indices):  # which must not be read ahead
-                head.extend((joint := list(itertools.islice(indices, size)))[: _SPARES - len(head)])
+                head.extend((joint := list(itertools.islice(indices, size)))[: SPARES - len(head)])
                 return joint
-            head.extend(itertools.islice(indices, 0 if number else _SPARES))
+            head.extend(itertools.islice(indices, 0 if number else SPARES))
             joint = head[start : start + size]
             return joint + list(itertools.islice(indices, size - len(joint)))
 
         with closing(self.resumables["sampler"].read(take, saved, first, settings.own_rank)) as chunks:
             for number, joint, mark in chunks:
                 if mark is not None and (keys := sampling.share(joint)):
-                    spares = _spares(head[:], number, len(keys)) if keeps_steps else None
+                    spares = spares_among(head[:], number, len(keys)) if keeps_steps else None
                     yield Picks(number, keys, {"sampler": mark}, spares)
 
     def skip_epoch(self, first: int, saved: Marks) -> None:
@@ -198,7 +218,7 @@ class IndexedSource(SampleSource):
         return self._prefetched(Pipeline(work), items_per_batch)  # a sampler is user code, and needs a thread
 
 
-def _spares(head: list[Any], number: int, count: int) -> Iterator[list[Any]]:
+def spares_among(head: list[Any], number: int, count: int) -> Iterator[list[Any]]:
     """All of `head`, `count` at a time, from a place that differs from batch to batch."""
     for start in range(number * count, number * count + len(head), count):
         yield [head[place % len(head)] for place in range(start, start + count)]

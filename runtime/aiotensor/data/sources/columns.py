@@ -54,12 +54,15 @@ class Columns:
         self._rows = [settings.bind(field, columns[field.name]._rows(field)) for field in self._fields]
         self._has_names = not as_list and None not in columns
         self._as_list = as_list
+        self.name_row = next(iter(columns.values()))._name_row
+        constants = {k: v for c in columns.values() for k, v in c._constants.items() if k not in columns}
+        self.constants = constants if self._has_names else {}
         self.blocks = any(rows.blocks for rows in self._rows)
         self.is_remote = any(column._is_remote for column in columns.values())
         self.is_uniform = all(rows.is_uniform for rows in self._rows)
         names, build, output = list(columns), self._builder(dict.fromkeys(columns)), settings.output
         self._assemble: Callable[[list[Any]], Any] = lambda views: build(list(map(output, views)))
-        if self._has_names:  # narrow batches spend much of their time here
+        if self._has_names and not constants:  # narrow batches spend much of their time here
             self._assemble = lambda views: dict(zip(names, map(output, views)))  # noqa: B905
 
     def __len__(self) -> int:
@@ -72,9 +75,11 @@ class Columns:
     def _builder(self, fields: dict[Hashable, list[Any] | None]) -> Callable[[list[Any]], Any]:
         """What makes a batch of its tensors. `fields` has each list's values, and None for each tensor."""
         if self._has_names and not any(fields.values()):
-            return lambda tensors: dict(zip(fields, tensors, strict=True))
+            return lambda tensors: dict(zip(fields, tensors, strict=True)) | self.constants
         if self._has_names:
-            return lambda tensors: dict(zip(fields, _merged(fields, iter(tensors)), strict=True))
+            return lambda tensors: (
+                dict(zip(fields, _merged(fields, iter(tensors)), strict=True)) | self.constants
+            )
         return list if self._as_list else lambda tensors: _merged(fields, iter(tensors))[0]
 
     def draft(self, samples: Samples) -> Draft:
@@ -106,10 +111,20 @@ class Columns:
         gathers = [rows.gather(order) for rows in self._rows]
         return uniform_batches(gathers, self._assemble, first, min(size, max(samples, 1)), samples)
 
+    def marked_batches(
+        self, order: SampleOrder, first: int, size: int, marks: list[Marks]
+    ) -> Iterator[PendingBatch]:
+        """One for each of `marks`, from step 0 of `order`, numbered from `first` on. Only if `is_uniform`."""
+        gathers = [rows.gather(order) for rows in self._rows]
+        for index, mark in enumerate(marks):
+            batch = PendingBatch(first + index).fill(gathers, index * size, size, self._assemble)
+            batch.mark = mark
+            yield batch
+
     def picked(self, order: SampleOrder, step: int, keys: Keys) -> Samples:
         """The samples at these indices, which stand at `step` and after in the epoch."""
         if isinstance(keys, IndexRange):
-            return Samples(order, step, len(keys))
+            return Samples(keys.order, keys.steps.start, len(keys))
         rows = as_rows("DataLoader", "the sampler", keys, self._length).tolist()
         return Samples(order.of_rows(rows, order.positions(step, len(rows))), 0, len(rows))
 
@@ -133,7 +148,7 @@ class _RowRequest:
         return _RowRequest(self.columns, self.samples.without(places))
 
     def name(self, place: int) -> str:
-        return f"row {self.samples.rows()[place]}"
+        return self.columns.name_row(self.samples.rows()[place])
 
 
 class ColumnSource(IndexedSource):
@@ -141,13 +156,18 @@ class ColumnSource(IndexedSource):
         self._columns = Columns(settings.batches, source)
         super().__init__(settings, self._columns)
 
+    def _uniform_batches(
+        self, order: SampleOrder, epoch: int, first: int, saved: Marks
+    ) -> Iterator[PendingBatch]:
+        sampling, columns = self.settings.sampling, self._columns
+        return columns.uniform_batches(order, first, sampling.batch_size, sampling.samples(len(columns)))
+
     def _supply(self, maker: BatchMaker, epoch: int, first: int, saved: Marks) -> Supply:
         settings, sampling, columns = self.settings, self.settings.sampling, self._columns
         order, queue = self._order(epoch), maker.queue
         columns.begin_epoch(sampling.is_random or settings.sampler is not None)
         if settings.sampler is None and columns.is_uniform:
-            samples = sampling.samples(len(columns))
-            return queue.read_ahead(columns.uniform_batches(order, first, sampling.batch_size, samples))
+            return queue.read_ahead(self._uniform_batches(order, epoch, first, saved))
 
         def read(picks: Picks) -> PendingBatch:
             step = picks.number * sampling.batch_size
@@ -175,6 +195,7 @@ class ColumnSamples:
         self._engine = engine
         self._columns = Columns(BatchSettings(engine, Conversions("DataLoader", None)), source)
         self.begin_epoch = self._columns.begin_epoch
+        self.constants = self._columns.constants  # what every sample has besides its row
 
     def __len__(self) -> int:
         return len(self._columns)
@@ -192,4 +213,5 @@ class ColumnSamples:
         op.submit(None).wait()
         if not isinstance(batch := draft.build(arrays), dict):
             return list(batch)
+        batch |= {name: [value] * len(keys) for name, value in self.constants.items()}
         return [dict(zip(batch, sample, strict=True)) for sample in zip(*batch.values(), strict=True)]
