@@ -176,6 +176,8 @@ async def test_parameters_and_narrow_floats(rt):
     assert torch.equal(into["w"].float(), weight.detach().to(torch.float8_e5m2).float())
     loaded = await at.loads(rt, data, framework="torch", dtype=torch.float32)
     assert torch.equal(loaded["w"], weight.float()) and loaded["conjugate"].item() == -1j
+    with pytest.raises(TypeError, match="meta device.*to_empty"):
+        await at.loads(rt, data, into=torch.nn.Linear(3, 5, device="meta"))
     with pytest.raises(TypeError, match="conjugated"):
         await at.loads(rt, data, into={"conjugate": torch.tensor([1j]).conj()})
 

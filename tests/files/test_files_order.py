@@ -162,6 +162,16 @@ async def test_a_waiting_save_gives_up_its_copy_to_a_later_one(rt, tmp_path, nam
     await asyncio.gather(*saves)
 
 
+@pytest.mark.parametrize("names", [("model.safetensors", ""), ("", "model.safetensors")])
+async def test_the_later_save_wins_between_a_folder_and_its_single_file(rt, tmp_path, names):
+    gate = rt.event()
+    first = at.save(tmp_path / names[0], {"w": rt.full(1000, 1)}, after=gate)
+    await at.save(tmp_path / names[1], version(2))
+    gate.set_result()
+    await first
+    assert plain(await at.load(rt, tmp_path)) == plain(version(2))
+
+
 async def test_a_save_keeps_its_copy_if_the_later_one_waits_for_more(rt, path):
     first, second = rt.event(), rt.event()
     saves = [at.save(path, version(step), after=gate) for step, gate in [(2, first), (3, second)]]

@@ -112,7 +112,7 @@ class SavedTree:
                 self._stored[name] = _Stored(memory, engine, is_foreign)
             else:
                 self.ties[name] = first
-        self.given_metadata = metadata
+        self.given_metadata = metadata and dict(metadata)
         self.metadata = stored_tree.encode(self.structure, self.names, self.ties, metadata)
 
     def memories(self) -> dict[str, Memory]:

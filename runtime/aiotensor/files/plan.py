@@ -110,6 +110,8 @@ class LoadPlan:
         where = trees.spell_path(path, "into")
         shard = local_shard(f"{operation}: {where}", array) if is_dtensor(array) else None
         local = array if shard is None else shard.array
+        if getattr(local, "is_meta", False):
+            raise TypeError(f"{operation}: {where} is on the meta device; call the model's to_empty() first")
         held = self._held.get(path)
         memory = held.view if held else memory_of(operation, engine, trees.Leaf(path, local), "into")
         identity = identity_of(local, memory)

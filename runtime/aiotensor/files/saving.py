@@ -142,7 +142,9 @@ def _save_file(
     folder = os.path.dirname(location.identity.path) if isinstance(location, LocalPath) else None
     if folder is not None and not os.path.isdir(folder):
         os.makedirs(folder, exist_ok=True)
-    place = OrderedSave(location)
+    place = OrderedSave(
+        location, replaces_folder=os.path.basename(location.name) == sharded_index.SINGLE_NAME
+    )
     # A copy that waits for a load stays out of the pool, whose memory that load may need.
     [file], queued = tree.begin_files({location: layout}, gates, not place.earlier_loads)
     return place.submit(tree.engine, commits.NewFile(file, folder), gates, queued)

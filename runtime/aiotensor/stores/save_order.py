@@ -122,9 +122,12 @@ class _Storing:
 
 
 class OrderedSave(_Call):
-    """Takes its place in the order when it is made. `submit` queues its last step."""
+    """Takes its place in the order when it is made. `submit` queues its last step.
 
-    def __init__(self, location: Location) -> None:
+    With `replaces_folder`, the file is its folder's checkpoint, so a save to that folder may overtake it.
+    """
+
+    def __init__(self, location: Location, replaces_folder: bool = False) -> None:
         self.name = location.name
         self.ended: WaitEvent[Any] | None = None  # an event of our own, since callers may cancel theirs
         self.is_lost = False
@@ -133,7 +136,7 @@ class OrderedSave(_Call):
         self._replaceable: Callable[[], _Storing | None] = lambda: None
         self._gates: weakref.WeakSet[WaitEvent[Any]] = weakref.WeakSet()
         earlier = self._join([location.identity])
-        self.place = self._places[0]
+        self.place = self._places[1 if replaces_folder else 0]
         loads = (call.released for call in earlier if isinstance(call, OrderedLoad))
         self.earlier_loads = [released for released in loads if not released.done()]
 
