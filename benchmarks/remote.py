@@ -50,8 +50,10 @@ def epoch_of(loader: Any, count: int, warm_up: int | None = 8) -> Trial:
         began, seen, limit = time.perf_counter(), 0, next(limits)
         for batch in itertools.islice(loader, limit):
             seen += len(batch["label"])
+        seconds = time.perf_counter() - began
+        os.sync()  # or the cache would be written out during the next contender's turn
         assert (limit or seen == count) and 0.3 < batch["image"].std() < 3
-        return (time.perf_counter() - began) * COUNT * SCALE / count
+        return seconds * COUNT * SCALE / count
 
     return trial
 

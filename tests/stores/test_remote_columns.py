@@ -383,18 +383,14 @@ def test_training_from_shards_in_s3_resumes_without_reading_what_it_has_passed(s
             loader = at.DataLoader(rt, source, 4, shuffle=True, convert={"image": RECIPE}, framework="torch")
             run = {"model": model, "optimizer": optimizer, "loader": loader}
             if resume:
-                states = at.load_blocking(rt, tmp_path / "run.safetensors", framework="torch")
-                for name, part in run.items():
-                    part.load_state_dict(states[name])
+                at.load_blocking(rt, tmp_path / "run.safetensors", into=run)
             for step, batch in enumerate(loader, 1):
                 optimizer.zero_grad()
                 torch.nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
                 optimizer.step()
                 keys += batch["key"]
                 if step == stop:
-                    at.save(
-                        tmp_path / "run.safetensors", {n: part.state_dict() for n, part in run.items()}
-                    ).wait()
+                    at.save(tmp_path / "run.safetensors", run).wait()
                     break
         return model[1].weight.tolist(), keys
 

@@ -13,9 +13,11 @@ import re
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from aiotensor.stores.cache import Cache, digest, locked
 
@@ -71,14 +73,23 @@ class RowCache:
             return _SLOT.unpack(os.pread(self._files[1], _SLOT.size, row * _SLOT.size))
         return 0, 0, 0, 0
 
-    def get(self, row: int, version: int) -> bytes | None:
-        offset, size, stored, checksum = self._slot(row)
-        if stored == version != 0:
-            with suppress(OSError):
-                if offset + size <= os.fstat(self._files[0]).st_size:
-                    data = os.pread(self._files[0], size, offset)
-                    return data if _checksum(row, version, data) == checksum else None
-        return None
+    def get(self, row: int, version: int) -> memoryview | None:
+        return self.get_all({row: version})[row]
+
+    def get_all(self, versions: Mapping[int, int]) -> dict[int, memoryview | None]:
+        """Each row in its version, or None. They share one buffer, which takes far fewer page faults."""
+        found: dict[int, memoryview | None] = dict.fromkeys(versions)
+        with suppress(OSError, IndexError):
+            end = os.fstat(self._files[0]).st_size
+            slots = [(row, *self._slot(row)) for row, version in versions.items() if version]
+            slots = [slot for slot in slots if slot[3] == versions[slot[0]] and slot[1] + slot[2] <= end]
+            free = np.empty(sum(slot[2] for slot in slots), np.uint8).data
+            for row, offset, size, version, checksum in slots:
+                data, free = free[:size], free[size:]
+                os.preadv(self._files[0], [data], offset)
+                if _checksum(row, version, data) == checksum:
+                    found[row] = data
+        return found
 
     def keep(self, rows: Iterable[tuple[int, int, Any]]) -> None:
         """Add as many as fit. Each is a row's number, the digest of its object's version, and its bytes."""

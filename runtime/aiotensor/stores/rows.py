@@ -82,7 +82,7 @@ class RemoteRanges(_Cached):
         """The bytes of each row, given the number of its object, and where in that it lies."""
         kept = self._kept
         # The versions are in the data set's name, so any number serves for the rows'.
-        found: dict[int, Any] = {row: kept.get(row, 1) for row in rows.tolist()}
+        found: dict[int, Any] = kept.get_all(dict.fromkeys(rows.tolist(), 1))
         places = zip(objects.tolist(), begins.tolist(), ends.tolist(), rows.tolist(), strict=True)
         runs: list[list[tuple[int, int, int, int]]] = []
         for place in sorted({place for place in places if found[place[3]] is None}):
@@ -124,7 +124,7 @@ class RemoteFiles(_Cached):
     def read(self, rows: Array) -> list[Any]:
         """The bytes of each row, or a FileNotFoundError. Any other failure is the store's, and is raised."""
         kept = self._kept
-        found: dict[int, Any] = {row: kept.get(row, int(self._versions[row])) for row in rows.tolist()}
+        found: dict[int, Any] = kept.get_all({row: int(self._versions[row]) for row in rows.tolist()})
         missing = [row for row, data in found.items() if data is None]
         fetched = at_once(self._fetch, missing)
         kept.keep((row, version, data) for row, (version, data) in zip(missing, fetched, strict=True))
