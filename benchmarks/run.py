@@ -20,6 +20,7 @@ from harness import OURS, Row
 DOCS = Path(__file__).parents[1] / "docs"
 BENCHMARKS = {
     "images": "Images",
+    "remote": "Images in a distant store",
     "tables": "Tables and tokens",
     "torch_loader": "The stand-in for PyTorch's loader",
     "loader_peers": "Arrays and datasets, against other loaders",
@@ -40,6 +41,7 @@ BENCHMARKS = {
 }
 WHOLE_JOBS = (
     "images",
+    "remote",
     "tables",
     "torch_loader",
     "loader_peers",

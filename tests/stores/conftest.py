@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+import aiotensor as at
 from tests.files import servers
 
 
@@ -35,8 +36,9 @@ def s3(tmp_path_factory):
 
 
 @pytest.fixture
-def cpu(make_runtime):
-    return make_runtime("cpu")
+def cpu():
+    with at.Runtime("cpu") as rt:
+        yield rt
 
 
 @pytest.fixture(params=["http", "s3"])

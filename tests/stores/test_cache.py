@@ -204,13 +204,15 @@ def test_a_full_disk_ends_the_keeping_and_nothing_else(tmp_path, logged):
 
 def test_ranks_share_the_rows_and_the_limit_though_one_is_killed_in_mid_write(tmp_path):
     program = """
-rank, rows, write = int(sys.argv[2]), RowCache(cache, "a"), os.pwrite
+rank, write = int(sys.argv[2]), os.pwrite
+cache.limit *= 10 if rank == 2 else 1  # so that it writes, however late it comes
+rows = RowCache(cache, "a")
 def write_half(file, data, offset):
     write(file, data[: len(data) // 2], offset), os.kill(os.getpid(), 9)
 print(flush=True), input()
+if rank == 2:
+    os.pwrite = write_half
 for number in range(rank, 100, 3):
-    if number == 11:
-        os.pwrite = write_half
     rows.keep([(number, 7, bytes([number]) * 20_000)])
 """
     ranks = [start(program, tmp_path, rank) for rank in range(3)]
@@ -221,7 +223,7 @@ for number in range(rank, 100, 3):
     for rank in ranks:
         rank.communicate()
     assert [rank.returncode for rank in ranks] == [0, 0, -signal.SIGKILL]
-    assert len(numbers := kept(Cache("Test", tmp_path), "a")) in (48, 49) and 11 not in numbers
+    assert len(numbers := kept(Cache("Test", tmp_path), "a")) in (48, 49) and 2 not in numbers
 
 
 @pytest.mark.parametrize(("is_terminal", "quiet", "is_shown"), [(1, 0, 1), (0, 0, 0), (1, 1000, 0)])
@@ -232,4 +234,4 @@ def test_long_work_shows_its_progress_on_a_terminal(tmp_path, web, monkeypatch, 
     web.files["/a"] = bytes(3_000_000)
     Cache("Table", tmp_path).download(as_location("Table", f"{web.url}/a?key=dummy", None)).close()
     last = screen.getvalue().rpartition("\r")[2]
-    assert last == is_shown * f"Table: downloading {web.url}/a: 3 of 3 MB (100%)\x1b[K\n"
+    assert last == is_shown * f"Table: downloading {web.url}/a: 3 MB of 3 (100%)\x1b[K\n"

@@ -276,6 +276,25 @@ def test_a_store_s_failure_is_not_a_bad_sample(cpu, tars, status, error):
         assert_tells_no_secret(caught.value, f"{tars.url}/train-00")
 
 
+def test_closing_does_not_wait_for_a_store_that_has_stalled(cpu, bucket):
+    bucket.web.files = {f"/models/{number:02}": b"data" for number in range(10)}
+    loader = loader_of(cpu, at.Files("s3://models/*", **bucket.options), shuffle=False)
+    released, stalled = threading.Event(), threading.Semaphore(0)
+
+    def stall(request):
+        if request.path >= "/models/05":
+            stalled.release()
+            released.wait()
+
+    bucket.web.before = stall
+    try:
+        batches = iter(loader)
+        assert next(batches) == [b"data"] * 5 and stalled.acquire(timeout=30)
+        loader.close()
+    finally:
+        released.set()
+
+
 def test_a_file_that_is_missing_or_damaged_is_a_bad_sample(cpu, web):
     web.files = {"/0.jpg": JPEGS[0], "/2.jpg": b"not a picture"}
     files, skipped = at.Files(web.url + "/{0..2}.jpg?signature=dummy"), []

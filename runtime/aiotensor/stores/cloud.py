@@ -113,12 +113,13 @@ class CloudClient:
             sink(block)
         return version, None
 
-    def list(self, folder: str, is_deep: bool) -> dict[str, ObjectVersion]:
+    def list(self, folder: str, is_deep: bool, advance: Callable[[int], object]) -> dict[str, ObjectVersion]:
         """The keys in a folder, or with `is_deep` under it."""
 
         def objects() -> Iterator[Any]:
             if is_deep:
                 for page in self._reader.list(folder, chunk_size=1000):
+                    advance(len(page))
                     yield from page
             else:
                 yield from self._reader.list_with_delimiter(folder)["objects"]

@@ -17,6 +17,7 @@ from urllib.parse import quote
 from aiotensor.errors import FormatError
 from aiotensor.stores.cloud import ENVIRONMENT_PREFIXES, CloudClient
 from aiotensor.stores.local import FileSource
+from aiotensor.stores.progress import ProgressLine
 from aiotensor.stores.requests import (
     BLOCK_BYTES,
     SECRET_NAME,
@@ -266,9 +267,12 @@ class Url(Location):
         """The objects in this folder, or with `is_deep` under it, by their paths from here."""
         self.check_can_be_listed()
         folder = self._address.text
-        found: dict[str, ObjectVersion] = self.session.attempt(
-            self, lambda client: client.list(folder, is_deep)
-        )
+
+        def request(client: CloudClient) -> dict[str, ObjectVersion]:
+            with ProgressLine(f"{self.session.operation}: listing {self.name}", 0, "objects") as progress:
+                return client.list(folder, is_deep, progress.advance)
+
+        found = self.session.attempt(self, request)
         folders = {folder, *(key.rpartition("/")[0] for key in found)}  # tools mark them with empty objects
         start = len(folder) + bool(folder)
         return {key[start:]: version for key, version in found.items() if version.size or key not in folders}
