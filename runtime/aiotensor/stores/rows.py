@@ -6,13 +6,16 @@ Each object is read in the version that was first seen. If it has been replaced,
 import os
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from aiotensor.dtypes import Array
-from aiotensor.errors import FormatError, add_note
+from aiotensor.errors import ClosedError, FormatError, add_note
 from aiotensor.stores.cache import Cache, digest
 from aiotensor.stores.paths import PackedNames
 from aiotensor.stores.remote import StoreSession, Url, without_signatures
@@ -26,17 +29,31 @@ Result = TypeVar("Result")
 _MOST_JOINED_BYTES = 1 << 20  # of neighbouring rows in one request
 _GAP_SHARE = 16  # rows are neighbours if the gap is at most this much smaller than the later one
 
+_LOOK_SECONDS = 0.1
+
 _requests = ThreadPool(128, "fetch")
+
+# Set by a loader: whether its epoch has ended, so that closing it need not wait for a store that has stalled.
+has_epoch_ended: ContextVar[Callable[[], bool]] = ContextVar("has_epoch_ended", default=lambda: False)
 
 
 def at_once(request: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`request` of each item, on threads that all data sets share. After an error, no more are begun."""
     futures = [_requests.submit(request, item) for item in items]
     try:
-        return [future.result() for future in futures]
+        return list(map(_result, futures))
     finally:
         for future in futures:
             future.cancel()
+
+
+def _result(future: Future[Result]) -> Result:
+    while not future.done():
+        if has_epoch_ended.get()():
+            raise ClosedError("DataLoader: the epoch has ended")
+        with suppress(TimeoutError):
+            future.exception(_LOOK_SECONDS)
+    return future.result()
 
 
 def first_bytes(url: Url, count: int) -> tuple[ObjectVersion, memoryview]:

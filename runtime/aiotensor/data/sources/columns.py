@@ -22,6 +22,7 @@ from aiotensor.data.columns.tables.recognize import as_table_column
 from aiotensor.data.drivers import Supply
 from aiotensor.data.order import IndexRange, Keys
 from aiotensor.data.sources.base import IndexedSource, Marks, Picks, Settings, without_threads
+from aiotensor.stores.rows import has_epoch_ended
 
 # Threads for the columns that run Python, by default. Each holds its batches' values outside the pool.
 _MOST_THREADS = 4
@@ -102,7 +103,11 @@ class Columns:
             gathers = [rows.gather(samples.order) for rows in self._rows]
             return PendingBatch(number).fill(gathers, samples.step, samples.count, self._assemble)
         others = None if spares is None else (_RowRequest(self, spare) for spare in spares)
-        return maker.prepare(PendingBatch(number), _RowRequest(self, samples), (), others)
+        token = has_epoch_ended.set(lambda: maker.queue.closed)
+        try:
+            return maker.prepare(PendingBatch(number), _RowRequest(self, samples), (), others)
+        finally:
+            has_epoch_ended.reset(token)
 
     def uniform_batches(
         self, order: SampleOrder, first: int, size: int, samples: int
