@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 from torch.utils import data
 
 import aiotensor as at
@@ -31,7 +31,13 @@ from harness import OURS, Heartbeat, Row, Timing, Trial, main, race
 COUNT, BATCH, SHARDS = 1000, 50, 4
 SMALL_COUNT, SMALL_BATCH = 10_240, 256
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-IMAGENET = at.Image(224, crop="random_resized", flip=True, mean=MEAN, std=STD)
+CROP: dict[str, Any] = {"crop": "random_resized", "flip": True, "mean": MEAN, "std": STD}
+IMAGENET = at.Image(224, **CROP)
+TRIVIAL = at.Image(224, **CROP, interpolation="bicubic", augment=[at.augment.TrivialAugment()])
+JITTER = at.augment.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8)
+SIMCLR = at.Image(
+    224, **CROP, views=2, augment=[JITTER, at.augment.Grayscale(0.2), at.augment.GaussianBlur(23, p=0.5)]
+)
 CIFAR = at.Image(32, crop="random", padding=4, flip=True, mean=MEAN, std=STD)
 PEER = "PyTorch's DataLoader with Pillow"
 
@@ -75,7 +81,7 @@ def write_shard(path: Path, samples: Iterable[tuple[int, bytes]]) -> Path:
 # The peer
 
 
-def random_resized_crop(image: Image.Image) -> Image.Image:
+def random_resized_crop(image: Image.Image, interpolation: int = Image.BILINEAR) -> Image.Image:
     box = (0, 0, *image.size)
     for _ in range(10):
         area = image.width * image.height * random.uniform(0.08, 1)
@@ -85,7 +91,7 @@ def random_resized_crop(image: Image.Image) -> Image.Image:
             left, top = random.randint(0, image.width - width), random.randint(0, image.height - height)
             box = (left, top, left + width, top + height)
             break
-    return image.crop(box).resize((224, 224), Image.BILINEAR)
+    return image.crop(box).resize((224, 224), interpolation)
 
 
 def flip_and_normalise(image: Image.Image) -> torch.Tensor:
@@ -95,20 +101,72 @@ def flip_and_normalise(image: Image.Image) -> torch.Tensor:
     return tensor.sub_(torch.tensor(MEAN).view(3, 1, 1)).div_(torch.tensor(STD).view(3, 1, 1))
 
 
-def imagenet_sample(file: Any, label: int) -> dict[str, Any]:
-    return {"image": flip_and_normalise(random_resized_crop(Image.open(file).convert("RGB"))), "label": label}
+def trivial_augment(image: Image.Image) -> Image.Image:
+    strength = random.randint(0, 30) / 30
+    signed = random.choice([-strength, strength])
+    shear, shift = 0.99 * signed, int(32 * signed)
+    matrices = (1, shear, 0, 0, 1, 0), (1, 0, 0, shear, 1, 0), (1, 0, shift, 0, 1, 0), (1, 0, 0, 0, 1, shift)
+    enhancers = ImageEnhance.Brightness, ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness
+    operations = [
+        *(lambda matrix=matrix: image.transform(image.size, Image.AFFINE, matrix) for matrix in matrices),
+        *(lambda enhancer=enhancer: enhancer(image).enhance(1 + 0.99 * signed) for enhancer in enhancers),
+        lambda: image.rotate(135 * signed),
+        lambda: ImageOps.posterize(image, 8 - round(6 * strength)),
+        lambda: ImageOps.solarize(image, 255 * (1 - strength)),
+        lambda: ImageOps.autocontrast(image),
+        lambda: ImageOps.equalize(image),
+        lambda: image,
+    ]
+    return random.choice(operations)()
+
+
+def shift_hue(image: Image.Image) -> Image.Image:
+    hue, *others = image.convert("HSV").split()
+    shifted = np.asarray(hue) + np.uint8(int(random.uniform(-0.2, 0.2) * 255) % 256)
+    return Image.merge("HSV", [Image.fromarray(shifted), *others]).convert("RGB")
+
+
+def simclr_view(image: Image.Image) -> torch.Tensor:
+    """With Pillow's blur, which is quicker than torchvision's."""
+    image = random_resized_crop(image)
+    if random.random() < 0.8:
+        for change in random.sample(
+            [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color, None], 4
+        ):
+            image = change(image).enhance(random.uniform(0.2, 1.8)) if change else shift_hue(image)
+    if random.random() < 0.2:
+        image = image.convert("L").convert("RGB")
+    if random.random() < 0.5:
+        image = image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2)))
+    return flip_and_normalise(image)
+
+
+def plain_recipe(image: Image.Image) -> torch.Tensor:
+    return flip_and_normalise(random_resized_crop(image))
+
+
+def trivial_recipe(image: Image.Image) -> torch.Tensor:
+    return flip_and_normalise(trivial_augment(random_resized_crop(image, Image.BICUBIC)))
+
+
+def simclr_recipe(image: Image.Image) -> torch.Tensor:
+    return torch.stack([simclr_view(image), simclr_view(image)])
+
+
+def imagenet_sample(file: Any, label: int, recipe: Callable[..., Any] = plain_recipe) -> dict[str, Any]:
+    return {"image": recipe(Image.open(file).convert("RGB")), "label": label}
 
 
 class PeerFolder(data.Dataset):
-    def __init__(self, paths: list[str]) -> None:
-        self.paths = paths
+    def __init__(self, paths: list[str], recipe: Callable[..., Any] = plain_recipe) -> None:
+        self.paths, self.recipe = paths, recipe
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         with open(self.paths[index], "rb") as file:
-            return imagenet_sample(file, index)
+            return imagenet_sample(file, index, self.recipe)
 
 
 class PeerShards(data.Dataset):
@@ -153,7 +211,7 @@ def epoch_of(loader: Iterable[Any], count: int, side: int) -> Trial:
             image, ended = batch["image"], time.perf_counter()
         seen = torch.cat(labels).tolist()
         assert seen != sorted(seen) == list(range(count))
-        assert image.shape[1:] == (3, side, side) and 0.3 < image.std() < 3
+        assert image.shape[-3:] == (3, side, side) and 0.3 < image.std() < 3
         return ended - began
 
     return trial
@@ -254,12 +312,20 @@ async def measure() -> list[Row]:
         from_folder = loader(folder, BATCH, IMAGENET)
         from_shards = loader({"image": shards["jpg"], "label": shards["cls"]}, BATCH, IMAGENET)
         from_array = loader({"image": small, "label": np.arange(SMALL_COUNT)}, SMALL_BATCH, CIFAR)
+        paths = folder["image"].paths
         imagenet, cifar = "ImageNet-style training from", "CIFAR-style pad, crop, flip and normalise"
         return [
-            await compare(
-                f"{imagenet} a folder", from_folder, PeerFolder(folder["image"].paths), BATCH, 224, 2.5, note
-            ),
+            await compare(f"{imagenet} a folder", from_folder, PeerFolder(paths), BATCH, 224, 2.5, note),
             await compare(f"{imagenet} tar shards", from_shards, PeerShards(tars), BATCH, 224, 2.5, note),
+            *[
+                await compare(
+                    work, loader(folder, BATCH, ours), PeerFolder(paths, peer), BATCH, 224, goal, note
+                )
+                for work, ours, peer, goal in [
+                    ("Bicubic crops with TrivialAugment", TRIVIAL, trivial_recipe, 2.5),
+                    ("Two SimCLR views, with jitter, gray and blur", SIMCLR, simclr_recipe, 3),
+                ]
+            ],
             await compare(
                 cifar, from_array, PeerArrays(small), SMALL_BATCH, 32, 30, "from a uint8 HWC array"
             ),

@@ -2,7 +2,6 @@
 
 from cpython.buffer cimport PyBUF_STRIDES, PyBuffer_Release, PyObject_GetBuffer
 from libc.stdint cimport int64_t, uint8_t, uint64_t
-from libc.string cimport memcpy
 from libcpp.string cimport string, to_string
 from libcpp.vector cimport vector
 
@@ -18,25 +17,30 @@ from aiotensor._native.io.file_ranges cimport (
     thread_contents,
 )
 from aiotensor._native.images.transform cimport (
+    SLACK,
+    Draws,
     Options,
     Pixels,
     Transform,
     is_plain_jpeg,
     last_problem,
     ran_out_of_memory,
-    render_jpeg,
-    render_pixels,
+    view_size,
+    write_crops,
+    write_jpeg,
+    write_pixels,
 )
-from aiotensor._native.kernels.convert cimport element_size
-from aiotensor._native.kernels.gather cimport gather_part
 from aiotensor._native.loader.gather cimport Gather
 from aiotensor._native.loader.order cimport OrderState, SampleOrder, random_key
+
+import numpy as np
 
 cdef enum:
     # Weights, in bytes of plain copying.
     JPEG_BYTE_WEIGHT = 80
     JPEG_WEIGHT = 100_000  # setting the decoder up
     PIXEL_BYTE_WEIGHT = 2
+    STEP_BYTE_WEIGHT = 8
 
     LARGEST_FILE = 256 << 20  # Pillow reads any larger one, a piece at a time
     GATHERED_BYTES = 128 << 10  # of small arrays at a time, which then stay in the cache
@@ -48,33 +52,20 @@ cdef cppclass Rendering(HostKernel):
 
 
 cdef inline size_t sample_size(const Options* options) noexcept nogil:
-    return options.format.length * (element_size(options.format.target_type) if options.converts else 1)
-
-
-cdef inline void write_sample(
-    char* target, const Options* options, const uint8_t* pixels, bint streaming
-) noexcept nogil:
-    if options.converts:
-        gather_part(target, options.format, <const char*>pixels, 0, options.format.length, streaming)
-    else:
-        memcpy(target, pixels, options.format.length)
-
-
-cdef void interleave(char* target, const Options* options, const uint8_t* planes) noexcept nogil:
-    cdef size_t channel, pixel, area = options.height * options.width
-    for channel in range(options.channels):
-        for pixel in range(area):
-            target[pixel * options.channels + channel] = planes[channel * area + pixel]
+    return options.views * view_size(options)
 
 
 cdef void set_up(Rendering* kernel, Transform transform, size_t source_weight) noexcept:
     cdef const Options* options = &transform.options
+    cdef size_t length = options.views * options.format.length
+    cdef size_t steps = 0 if options.steps == NULL else options.steps.size()
     kernel.options, kernel.unconverted = options, &transform.unconverted
     kernel.kind = CUSTOM
     kernel.target_size = sample_size(options)
-    kernel.weight = kernel.target_size + options.format.length * PIXEL_BYTE_WEIGHT + source_weight
-    kernel.conversion = row_conversion(options.format, options.format.length)
-    kernel.conversion.planes = options.channels if options.planar else 0
+    kernel.weight = kernel.target_size + source_weight
+    kernel.weight += length * (PIXEL_BYTE_WEIGHT + steps * STEP_BYTE_WEIGHT)
+    kernel.conversion = row_conversion(options.format, length)
+    kernel.conversion.planes = options.channels if options.planar and not kernel.unconverted.planar else 0
 
 
 cdef Pixels contiguous_pixels(tuple shape) except *:
@@ -115,12 +106,12 @@ cdef enum State:
 
 cdef cppclass Sample:
     State state
-    uint64_t key
+    Draws draws
     FileRange file  # its path is NULL if the sample is not in a file
     const uint8_t* encoded
     size_t encoded_size
     Pixels pixels
-    Contents rendered
+    const uint8_t* crops  # RENDERED
     string problem  # FAILED
 
 
@@ -146,20 +137,21 @@ cdef void inspect_sample(void* context, size_t index) noexcept nogil:
     cdef const uint8_t* data
     if sample.state == UNDECIDED:
         data = encoded_bytes(sample, &sample.encoded_size)
-        if is_plain_jpeg(decoding.options, data, sample.encoded_size, decoding.most_pixels):
+        size = sample.encoded_size
+        if is_plain_jpeg(decoding.options, data, size, decoding.most_pixels, &sample.draws.own):
             sample.state = JPEG
 
 
-cdef const uint8_t* render_sample(Decoding* decoding, const Options* options, Sample* sample) noexcept nogil:
+cdef bint write_sample(char* target, const Options* options, Sample* sample, bint streaming) noexcept nogil:
     cdef size_t size
     if sample.state == RENDERED:
-        return sample.rendered.data
+        return write_crops(target, options, sample.crops, sample.draws.own.key, streaming)
     if sample.state == PIXELS:
-        return render_pixels(options, &sample.pixels, sample.key)
-    if sample.state == FAILED:
-        return NULL
+        return write_pixels(target, options, &sample.pixels, &sample.draws, streaming)
+    if sample.state != JPEG:
+        return False
     cdef const uint8_t* data = encoded_bytes(sample, &size)
-    return render_jpeg(options, data, size, decoding.most_pixels, sample.key)
+    return write_jpeg(target, options, data, size, &sample.draws, streaming)
 
 
 cdef Failure* describe_failure(Decoding* decoding, size_t position) noexcept nogil:
@@ -174,16 +166,10 @@ cdef Failure* describe_failure(Decoding* decoding, size_t position) noexcept nog
 cdef Failure* decode(
     Decoding* decoding, const Options* options, char* target, size_t position, size_t count, bint streaming
 ) noexcept nogil:
-    cdef const uint8_t* pixels
     cdef Failure* failure
     cdef size_t index
     for index in range(position, position + count):
-        pixels = render_sample(decoding, options, &decoding.samples[index])
-        if decoding.samples[index].state == RENDERED and options.planar != decoding.options.planar:
-            interleave(target, options, pixels)
-        elif pixels != NULL:
-            write_sample(target, options, pixels, streaming)
-        else:
+        if not write_sample(target, options, &decoding.samples[index], streaming):
             failure = describe_failure(decoding, index)
             failure.seen = True  # it is raised in the place of its batch
             return failure
@@ -201,6 +187,12 @@ cdef Failure* decode_unconverted(
     HostKernel* kernel, char* target, const char* source, size_t position, size_t count, bint streaming
 ) noexcept nogil:
     return decode(<Decoding*>kernel, (<Decoding*>kernel).unconverted, target, position, count, streaming)
+
+
+cdef int use_pixels(Sample* sample, array) except -1:
+    sample.pixels, sample.state = pixels_of(array), PIXELS
+    sample.draws.own.height, sample.draws.own.width = sample.pixels.height, sample.pixels.width
+    return 0
 
 
 cdef class ImageBatch(Gather):
@@ -232,7 +224,7 @@ cdef class ImageBatch(Gather):
         self.decoding.samples.resize(count)
         cdef size_t place
         for place in range(count):
-            self.decoding.samples[place].key = random_key(&order.state, step + place)
+            self.decoding.samples[place].draws.own.key = random_key(&order.state, step + place)
 
     cdef Sample* sample(self, size_t place) except NULL:
         return &self.decoding.samples.at(place)
@@ -255,8 +247,24 @@ cdef class ImageBatch(Gather):
 
     def set_pixels(self, size_t place, array):
         self.kept.append(array)
-        self.sample(place).pixels = pixels_of(array)
-        self.sample(place).state = PIXELS
+        use_pixels(self.sample(place), array)
+
+    def draws(self):
+        """For each image, its upright height and width, and its key. One that has failed has no height."""
+        cdef Sample* sample
+        draws = []
+        for place in range(self.decoding.samples.size()):
+            sample = self.sample(place)
+            height = 0 if sample.state == FAILED else sample.draws.own.height
+            draws.append((height, sample.draws.own.width, sample.draws.own.key))
+        return draws
+
+    def follow(self, draws):
+        """Take the `draws` of the transform's leader. That must be done before any image is rendered."""
+        cdef Draws* mine
+        for place, draw in enumerate(draws):
+            mine = &self.sample(place).draws
+            mine.leader.height, mine.leader.width, mine.leader.key = draw
 
     def inspection(self, uint64_t most_pixels):
         """The reads that find the plain JPEGs. They also bring the files into the page cache."""
@@ -291,21 +299,24 @@ cdef class ImageBatch(Gather):
     def render(self, size_t place, array=None):
         """Crop and resize one image now, or `array` in its stead, and keep only the result.
 
-        Returns whether that worked. Threads may do this for different places at once.
+        Returns that as (views, height, width, channels), which may be changed until the kernel runs; or None
+        if it failed. Threads may do this for different places at once.
         """
         cdef Sample* sample = self.sample(place)
-        cdef size_t nbytes = self.decoding.options.format.length
-        cdef const uint8_t* pixels
+        cdef const Options* options = &self.transform.cropping
+        cdef size_t nbytes = sample_size(options)
+        cdef bint is_written
+        buffer = np.empty(nbytes + SLACK, np.uint8)
+        cdef uint8_t[::1] crops = buffer
         if array is not None:
-            sample.pixels, sample.state = pixels_of(array), PIXELS
+            use_pixels(sample, array)
         with nogil:
-            pixels = render_sample(&self.decoding, self.decoding.options, sample)
-            if pixels != NULL and sample.state != RENDERED and sample.rendered.resize(nbytes):
-                memcpy(sample.rendered.data, pixels, nbytes)
-                sample.state = RENDERED
-        if sample.state != RENDERED:
-            sample.state = UNDECIDED
-        return sample.state == RENDERED
+            is_written = write_sample(<char*>&crops[0], options, sample, False)
+        sample.state, sample.crops = RENDERED if is_written else UNDECIDED, &crops[0]
+        if not is_written:
+            return None
+        self.kept.append(buffer)
+        return buffer[:nbytes].reshape(options.views, options.height, options.width, options.channels)
 
     def fail(self, size_t place, bytes message not None):
         self.sample(place).problem = message
@@ -331,14 +342,14 @@ cdef Failure* crop_each(
     size_t count, bint streaming,
 ) noexcept nogil:
     cdef Pixels image = cropping.image
-    cdef const uint8_t* pixels
+    cdef Draws draws
     cdef size_t i
+    draws.own.height, draws.own.width = image.height, image.width
     for i in range(count):
         image.data = source + i * cropping.image_size
-        pixels = render_pixels(options, &image, random_key(cropping.order, position + i))
-        if pixels == NULL:
+        draws.own.key = random_key(cropping.order, position + i)
+        if not write_pixels(target + i * sample_size(options), options, &image, &draws, streaming):
             return no_memory()
-        write_sample(target + i * sample_size(options), options, pixels, streaming)
     return NULL
 
 

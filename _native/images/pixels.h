@@ -13,16 +13,34 @@ struct Pixels {
     ptrdiff_t row_stride, pixel_stride, channel_stride;
 };
 
+// ITU-R 601, in 16 bits.
+inline uint8_t luma(int red, int green, int blue) {
+    return (red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16;
+}
+
+// Copies `count` pixels of a row as gray or RGB, and lays them on the RGB colour `background` by their alpha.
+inline void lay_row(uint8_t* target, size_t channels, const Pixels& image, ptrdiff_t row, ptrdiff_t left,
+                    size_t count, const uint8_t* background) {
+    const uint8_t* source = image.data + row * image.row_stride + left * image.pixel_stride;
+    const ptrdiff_t step = image.channels < 3 ? 0 : image.channel_stride;
+    for (; count; count--, source += image.pixel_stride, target += channels) {
+        unsigned alpha = source[(image.channels - 1) * image.channel_stride], rest = 255 - alpha;
+        auto laid = [&](int c) { return (source[c * step] * alpha + background[c] * rest + 127) / 255; };
+        uint8_t red = laid(0), green = laid(1), blue = laid(2);
+        if (channels == 1) *target = luma(red, green, blue);
+        else target[0] = red, target[1] = green, target[2] = blue;
+    }
+}
+
 // Copies `count` pixels of a row as gray or RGB, with the values of Pillow's `convert`.
-inline void convert_row(uint8_t* target, size_t channels, const Pixels& image, ptrdiff_t row, ptrdiff_t left,
-                        size_t count) {
+KERNEL_INLINE void convert_row(uint8_t* target, size_t channels, const Pixels& image, ptrdiff_t row,
+                               ptrdiff_t left, size_t count) {
     const uint8_t* source = image.data + row * image.row_stride + left * image.pixel_stride;
     const ptrdiff_t stride = image.pixel_stride, step = image.channels < 3 ? 0 : image.channel_stride;
     if (stride == ptrdiff_t(channels) && step == (channels == 1 ? 0 : 1)) {
         std::memcpy(target, source, count * channels);
-    } else if (channels == 1) {  // ITU-R 601 luma, in 16 bits
-        for (; count; count--, source += stride)
-            *target++ = (source[0] * 19595 + source[step] * 38470 + source[2 * step] * 7471 + 0x8000) >> 16;
+    } else if (channels == 1) {
+        for (; count; count--, source += stride) *target++ = luma(source[0], source[step], source[2 * step]);
     } else {
         for (; count; count--, source += stride, target += 3)
             target[0] = source[0], target[1] = source[step], target[2] = source[2 * step];
@@ -66,8 +84,8 @@ KERNEL_AVX2 inline size_t mirror_rgb(uint8_t* target, const uint8_t* row, size_t
 }  // namespace avx2
 #endif
 
-// Copies a contiguous HWC image: mirrored if `flip`, and as CHW if `planar`, of which one at least holds.
-// Both images are followed by SLACK.
+// Copies a contiguous HWC image: mirrored if `flip`, and as CHW if `planar`. For RGB, one at least of those
+// holds. Both images are followed by SLACK.
 inline void rearrange(uint8_t* target, const uint8_t* source, size_t height, size_t width, size_t channels,
                       bool flip, bool planar) {
     const size_t pixel_step = planar ? 1 : channels, channel_step = planar ? height * width : 1;
@@ -84,6 +102,11 @@ inline void rearrange(uint8_t* target, const uint8_t* source, size_t height, siz
             for (size_t c = 0; c < channels; c++) target[x * pixel_step + c * channel_step] = pixel[c];
         }
     }
+}
+
+inline void interleave_rgb(uint8_t* __restrict target, const uint8_t* __restrict planes, size_t area) {
+    for (size_t i = 0; i < area; i++, target += 3)
+        target[0] = planes[i], target[1] = planes[area + i], target[2] = planes[2 * area + i];
 }
 
 }  // namespace images

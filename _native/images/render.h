@@ -1,5 +1,5 @@
 // Makes the 8-bit pixels of one sample from an image: cropped, resized, padded, flipped and laid out.
-// Source rows are resized as they are decoded, so a large image is never whole in memory.
+// Source rows are resized as they are decoded, so a large image is seldom whole in memory.
 #pragma once
 
 #include <sched.h>
@@ -12,27 +12,19 @@
 
 namespace images {
 
-// Along one axis: `length` source pixels from `start` on are resized to `resized` pixels. The sample is
-// `size` of those from `offset` on, and is zero wherever that is outside them.
-struct Span {
-    int64_t start, length, resized, offset, size;
-
-    int64_t blank_before() const { return std::max<int64_t>(-offset, 0); }
-    int64_t first_shown() const { return std::max<int64_t>(offset, 0); }
-    int64_t shown() const { return std::min(offset + size, resized) - first_shown(); }
-};
-
 struct Plan {
     Span rows, columns;
     size_t channels;
-    bool flip, planar;
+    Interpolation interpolation;
+    const uint8_t* background;  // for pixels with alpha; null to ignore that
+    bool flip;
 };
 
 // One thread's buffers. They are kept from image to image, since fresh pages cost more than the resize.
 struct Workspace {
     static constexpr size_t MOST_KEPT = 16 << 20;  // bytes in a buffer that is larger than the image needs
 
-    std::vector<uint8_t> decoded_row, source_row, resized_rows, window, rearranged;
+    std::vector<uint8_t> decoded_row, decoded_part, source_row, between_passes, window, rearranged;
     Filter horizontal, vertical;
     char problem[jpeg::MESSAGE_LENGTH];  // why the last image failed
     bool out_of_memory;
@@ -51,14 +43,16 @@ static thread_local Workspace workspace;
 struct RowsInMemory {
     const Pixels& image;
     size_t channels;
+    const uint8_t* background;  // null unless the image has alpha that counts
     int64_t row = 0, left = 0, width = 0;
 
     bool select(int64_t top, int64_t first, int64_t count) {
         row = top, left = first, width = count;
         return true;
     }
-    bool read(uint8_t* target) {
-        convert_row(target, channels, image, row++, left, width);
+    KERNEL_INLINE bool read(uint8_t* target) {
+        if (background) lay_row(target, channels, image, row++, left, width, background);
+        else convert_row(target, channels, image, row++, left, width);
         return true;
     }
 };
@@ -103,14 +97,28 @@ template <class Rows>
 bool resize_shown(uint8_t* target, size_t stride, Rows& source, const Plan& plan, Workspace& space) {
     const Span &rows = plan.rows, &columns = plan.columns;
     Filter &horizontal = space.horizontal, &vertical = space.vertical;
-    horizontal.build(columns.length, columns.resized, columns.first_shown(), columns.shown());
-    vertical.build(rows.length, rows.resized, rows.first_shown(), rows.shown());
-    size_t nbytes = horizontal.count * plan.channels;
+    horizontal.build(columns, plan.interpolation);
+    vertical.build(rows, plan.interpolation);
+    size_t nbytes = horizontal.count * plan.channels, source_bytes = horizontal.length * plan.channels;
     uint8_t* row = space.room(space.source_row, horizontal.row_bytes(plan.channels));
-    uint8_t* resized = space.room(space.resized_rows, vertical.length * nbytes);
-
     if (!source.select(rows.start + vertical.first, columns.start + horizontal.first, horizontal.length))
         return false;
+
+    // Widening each row of a tall, thin image would take far more memory than the image has pixels.
+    if (source_bytes < nbytes && vertical.length * nbytes > Workspace::MOST_KEPT) {
+        uint8_t* kept = space.room(space.between_passes, vertical.length * source_bytes + nbytes);
+        uint8_t* widened = kept + vertical.length * source_bytes;
+        for (int64_t y = 0; y < vertical.length; y++) {
+            if (!source.read(kept + y * source_bytes)) return false;
+        }
+        for (size_t y = 0; y < vertical.count; y++) {
+            blend_rows(row, kept, source_bytes, source_bytes, vertical, y);
+            resize_row(widened, row, plan.channels, horizontal);
+            std::memcpy(target + y * stride, widened, nbytes);
+        }
+        return true;
+    }
+    uint8_t* resized = space.room(space.between_passes, vertical.length * nbytes);
     for (int64_t y = 0; y < vertical.length; y++) {
         if (!source.read(row)) return false;
         resize_row(resized + y * nbytes, row, plan.channels, horizontal);
@@ -121,40 +129,42 @@ bool resize_shown(uint8_t* target, size_t stride, Rows& source, const Plan& plan
 }
 
 template <class Rows>
-const uint8_t* render(Rows source, const Plan& plan, Workspace& space) {
+uint8_t* crop(std::vector<uint8_t>& buffer, Rows source, const Plan& plan) {
     const Span &rows = plan.rows, &columns = plan.columns;
     size_t stride = columns.size * plan.channels, nbytes = rows.size * stride;
-    uint8_t* window = space.room(space.window, nbytes);
+    uint8_t* window = Workspace::room(buffer, nbytes);
     if (rows.shown() < rows.size || columns.shown() < columns.size) std::memset(window, 0, nbytes);
-    if (rows.shown() > 0 && columns.shown() > 0) {
-        uint8_t* shown = window + rows.blank_before() * stride + columns.blank_before() * plan.channels;
-        bool same_size = rows.length == rows.resized && columns.length == columns.resized;
-        if (!(same_size ? copy_shown(shown, stride, source, plan)
-                        : resize_shown(shown, stride, source, plan, space)))
-            return nullptr;
+    if (rows.shown() <= 0 || columns.shown() <= 0) return window;
+    uint8_t* shown = window + rows.blank_before() * stride + columns.blank_before() * plan.channels;
+    if (rows.is_copy() && columns.is_copy())
+        return copy_shown(shown, stride, source, plan) ? window : nullptr;
+    Workspace& space = workspace;
+    bool is_done = resize_shown(shown, stride, source, plan, space);
+    for (Filter* filter : {&space.horizontal, &space.vertical}) {
+        if (filter->weights.size() * sizeof(int16_t) > Workspace::MOST_KEPT) *filter = {};
     }
-    bool planar = plan.planar && plan.channels > 1;
-    if (!plan.flip && !planar) return window;
-    uint8_t* rearranged = space.room(space.rearranged, nbytes);
-    rearrange(rearranged, window, rows.size, columns.size, plan.channels, plan.flip, planar);
-    return rearranged;
+    return is_done ? window : nullptr;
 }
 
-inline const uint8_t* fail(const char* problem, bool out_of_memory = false) noexcept {
+inline uint8_t* fail(const char* problem, bool out_of_memory = false) noexcept {
     std::snprintf(workspace.problem, sizeof workspace.problem, "%s", problem);
     workspace.out_of_memory = out_of_memory;
     return nullptr;
 }
 
-// These two give the sample, valid until this thread's next image; or null, with the workspace's `problem`.
-inline const uint8_t* render_pixels(const Pixels& image, const Plan& plan) noexcept try {
-    return render(RowsInMemory{image, plan.channels}, plan, workspace);
+// The functions below give pixels that last until this thread's next call of the same kind; or null, with the
+// workspace's `problem`. A crop is HWC, and is not flipped yet.
+
+inline uint8_t* crop_pixels(const Pixels& image, const Plan& plan) noexcept try {
+    const uint8_t* background = image.channels % 2 ? nullptr : plan.background;
+    return crop(workspace.window, RowsInMemory{image, plan.channels, background}, plan);
 } catch (const std::exception&) {
     return fail("there is no memory to resize it", true);
 }
 
-inline const uint8_t* render_jpeg(const jpeg::Library& library, const uint8_t* data, size_t size,
-                                  const jpeg::Frame& frame, const Plan& plan) noexcept try {
+inline uint8_t* crop_jpeg(const jpeg::Library& library, const uint8_t* data, size_t size,
+                          const jpeg::Frame& frame, const Plan& plan,
+                          std::vector<uint8_t>& target = workspace.window) noexcept try {
     Workspace& space = workspace;
     fail("its header is inconsistent");  // unless the library has words of its own
     // A colour image's own luma is not quite what Pillow makes of its RGB.
@@ -164,9 +174,53 @@ inline const uint8_t* render_jpeg(const jpeg::Library& library, const uint8_t* d
     jpeg::Decoder decoder(library, space.problem);
     if (!decoder.create() || !decoder.open(data, size, frame, channels)) return nullptr;
     Pixels decoded = {buffer, 1, frame.width, channels, 0, channels, 1};
-    return render(DecodedRows{decoder, plan.channels, buffer, decoded}, plan, space);
+    return crop(target, DecodedRows{decoder, plan.channels, buffer, decoded}, plan);
 } catch (const std::exception&) {
     return fail("there is no memory to decode it", true);
+}
+
+// Decodes the box of the upright image that begins at (`top`, `left`) and has the shape of `part`. It is
+// stored as the file has it, and `part` gets the strides that stand it upright.
+inline bool decode_part(const jpeg::Library& library, const uint8_t* data, size_t size,
+                        const jpeg::Frame& frame, int64_t top, int64_t left, Pixels* part) noexcept {
+    int64_t height = part->height, width = part->width;
+    if (frame.transposes()) std::swap(top, left), std::swap(height, width);
+    if (frame.reverses_rows()) top = frame.height - top - height;
+    if (frame.reverses_columns()) left = frame.width - left - width;
+    Span rows = {top, height, height, 0, height, 0, 1}, columns = {left, width, width, 0, width, 0, 1};
+    Plan plan = {rows, columns, size_t(part->channels), NEAREST, nullptr, false};
+    part->data = crop_jpeg(library, data, size, frame, plan, workspace.decoded_part);
+    if (!part->data) return false;
+    ptrdiff_t down = width * part->channels, across = part->channels;
+    if (frame.reverses_rows()) part->data += (height - 1) * down, down = -down;
+    if (frame.reverses_columns()) part->data += (width - 1) * across, across = -across;
+    if (frame.transposes()) std::swap(down, across);
+    part->row_stride = down, part->pixel_stride = across, part->channel_stride = 1;
+    return true;
+}
+
+inline void drop_large_part() noexcept {
+    std::vector<uint8_t>& part = workspace.decoded_part;
+    if (part.size() > Workspace::MOST_KEPT) part = std::vector<uint8_t>();
+}
+
+// A copy of a crop, as `rearrange` makes it.
+inline uint8_t* rearranged(const uint8_t* crop, size_t height, size_t width, size_t channels, bool flip,
+                           bool planar) noexcept try {
+    uint8_t* target = Workspace::room(workspace.rearranged, height * width * channels);
+    rearrange(target, crop, height, width, channels, flip, planar);
+    return target;
+} catch (const std::exception&) {
+    return fail("there is no memory to lay it out", true);
+}
+
+// RGB planes as HWC. They take the place of the last crop.
+inline uint8_t* interleaved(const uint8_t* planes, size_t area) noexcept try {
+    uint8_t* target = Workspace::room(workspace.window, 3 * area);
+    interleave_rgb(target, planes, area);
+    return target;
+} catch (const std::exception&) {
+    return fail("there is no memory to lay it out", true);
 }
 
 }  // namespace images

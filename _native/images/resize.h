@@ -1,4 +1,4 @@
-// Antialiased bilinear resizing of 8-bit pixels: along each row, and then down the columns, as Pillow does.
+// Antialiased resizing of 8-bit pixels with Pillow's filters: along each row, and down the columns.
 // The vector and the portable loops give the same bytes.
 #pragma once
 
@@ -11,6 +11,24 @@
 namespace images {
 
 constexpr size_t SLACK = 32;  // bytes that the vector loops may touch after the pixels of a row
+
+enum Interpolation { NEAREST, BILINEAR, BICUBIC };
+
+// Along one axis: `length` source pixels from `start` on are resized to `resized` pixels. The sample is
+// `size` of those from `offset` on, and is zero wherever that is outside them.
+struct Span {
+    int64_t start, length, resized, offset, size;
+    // Resized pixel i begins `shift + i * scale` source pixels after `start`. These are 0 and
+    // `length / resized`, except in a crop that was chosen for an image of another resolution.
+    double shift, scale;
+
+    int64_t blank_before() const { return std::max<int64_t>(-offset, 0); }
+    int64_t first_shown() const { return std::max<int64_t>(offset, 0); }
+    int64_t shown() const { return std::min(offset + size, resized) - first_shown(); }
+    bool is_copy() const { return length == resized && shift == 0 && scale == 1; }
+};
+
+inline uint8_t clip(int value) { return std::min(std::max(value, 0), 255); }
 
 // The fixed-point weights with which source pixels make `count` pixels of one axis. They are stored in
 // groups of four, by group and then by pixel, so that one load serves four neighbouring pixels.
@@ -30,38 +48,68 @@ struct Filter {
         return (tap / GROUP * padded_count + pixel) * GROUP + tap % GROUP;
     }
 
-    // For pixels `offset .. offset + wanted` of an axis of `source` pixels that is resized to `target`.
-    void build(int64_t source, int64_t target, int64_t offset, size_t wanted) {
-        double scale = double(source) / target, radius = std::max(scale, 1.0);
-        auto centre = [&](size_t pixel) { return (offset + pixel + 0.5) * scale; };
+    // For the pixels that `span` shows, of which there is at least one.
+    void build(const Span& span, Interpolation interpolation) {
+        count = span.shown();
+        padded_count = (count + GROUP - 1) / GROUP * GROUP;
+        starts.assign(padded_count, 0);
+        taps.assign(count, 1);
+        if (interpolation == NEAREST) return pick_nearest(span);
+        if (interpolation == BILINEAR) return weigh(span, 1, [](double x) { return std::max(1 - x, 0.0); });
+        weigh(span, 2, [](double x) {  // Keys's cubic, with a = -0.5
+            return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? ((2.5 - 0.5 * x) * x - 4) * x + 2 : 0;
+        });
+    }
+
+    // A centre often falls between two pixels. Adding the steps up, as Pillow does, decides those as it does.
+    void pick_nearest(const Span& span) {
+        int64_t pixel = span.first_shown() >> 16 << 16;  // but not billions of them
+        double centre = span.shift + (pixel + 0.5) * span.scale;
+        for (; pixel < span.first_shown(); pixel++) centre += span.scale;
+        auto nearest = [&] { return std::clamp<int64_t>(centre, 0, span.length - 1); };
+        first = nearest(), groups = 1, shift = 14;
+        weights.assign(padded_count * GROUP, 0);
+        for (size_t i = 0; i < count; i++, centre += span.scale) {
+            starts[i] = nearest() - first;
+            weights[place(i, 0)] = 1 << shift;
+        }
+        length = starts[count - 1] + 1;
+    }
+
+    // `kernel` gives the weight at a distance, and is zero from `support` on.
+    template <class Kernel>
+    void weigh(const Span& span, double support, Kernel kernel) {
+        const int64_t source = span.length, offset = span.first_shown();
+        const double scale = std::min<double>(span.scale, source), stretch = std::max(scale, 1.0);
+        const double radius = support * stretch, margin = 0.49 * scale;
+        // Only a shifted span has centres so near an edge, where a weight would be too large for 16 bits.
+        auto centre = [&](size_t pixel) {
+            return std::clamp(span.shift + (offset + pixel + 0.5) * scale, margin, source - margin);
+        };
         auto begin = [&](size_t pixel) { return std::max<int64_t>(centre(pixel) - radius + 0.5, 0); };
         auto end = [&](size_t pixel) { return std::min<int64_t>(centre(pixel) + radius + 0.5, source); };
 
-        count = wanted;
-        padded_count = (count + GROUP - 1) / GROUP * GROUP;
         first = begin(0);
         length = end(count - 1) - first;
-        starts.assign(padded_count, 0);
-        taps.resize(count);
         for (size_t pixel = 0; pixel < count; pixel++) {
             starts[pixel] = begin(pixel) - first;
             taps[pixel] = end(pixel) - begin(pixel);
         }
         groups = (*std::max_element(taps.begin(), taps.end()) + GROUP - 1) / GROUP;
         weights.assign(groups * padded_count * GROUP, 0);
-        // No weight exceeds 1.4 / radius, so wider filters have room for more bits. Sums must fit in 32.
-        shift = std::min(14 + std::ilogb(radius), 22);
+        // No weight exceeds 1.4 / stretch, so wider filters have room for more bits. Sums must fit in 32.
+        shift = std::min(14 + std::ilogb(stretch), 22);
 
-        double slope = 1 / radius;
+        double slope = 1 / stretch;
         for (size_t pixel = 0; pixel < count; pixel++) {
             double distance = first + starts[pixel] + 0.5 - centre(pixel);
-            auto triangle = [&](int tap) { return std::max(1 - std::fabs(distance + tap) * slope, 0.0); };
+            auto weight = [&](int tap) { return kernel(std::fabs(distance + tap) * slope); };
             double total = 0, so_far = 0;
-            for (int tap = 0; tap < taps[pixel]; tap++) total += triangle(tap);
+            for (int tap = 0; tap < taps[pixel]; tap++) total += weight(tap);
             // The running sum is what gets rounded, so that a flat colour stays exactly as it is.
             double unit = (1 << shift) / total;
             for (int tap = 0, given = 0; tap < taps[pixel]; tap++) {
-                so_far += triangle(tap);
+                so_far += weight(tap);
                 int due = int(so_far * unit + 0.5);
                 weights[place(pixel, tap)] = due - given;
                 given = due;
@@ -84,7 +132,7 @@ void resize_row_portable(uint8_t* __restrict target, const uint8_t* __restrict r
 #pragma GCC unroll 3
             for (size_t c = 0; c < channels; c++) sums[c] += source[tap * channels + c] * weight;
         }
-        for (size_t c = 0; c < channels; c++) *target++ = sums[c] >> filter.shift;
+        for (size_t c = 0; c < channels; c++) *target++ = clip(sums[c] >> filter.shift);
     }
 }
 
@@ -100,7 +148,7 @@ inline void blend_rows_portable(uint8_t* target, const uint8_t* rows, size_t str
             int16_t weight = filter.weights[filter.place(pixel, tap)];
             for (size_t i = 0; i < BLOCK; i++) sums[i] += rows[tap * stride + done + i] * weight;
         }
-        for (size_t i = 0; i < BLOCK; i++) blended[i] = sums[i] >> filter.shift;
+        for (size_t i = 0; i < BLOCK; i++) blended[i] = clip(sums[i] >> filter.shift);
         std::memcpy(target + done, blended, std::min(BLOCK, nbytes - done));
     }
 }

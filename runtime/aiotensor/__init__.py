@@ -30,6 +30,7 @@ __version__ = "0.1.0"
 # These modules are imported when one of their names is first used, which keeps `import aiotensor` quick.
 _LAZY = {
     "batches.conversions.convert": ["Convert"],
+    "batches.conversions.images.annotations": ["Boxes", "Mask"],
     "batches.conversions.images.image": ["Image"],
     "batches.conversions.pad": ["Pad"],
     "data.columns.files": ["Files"],
@@ -48,7 +49,9 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from aiotensor import augment
     from aiotensor.batches.conversions.convert import Convert
+    from aiotensor.batches.conversions.images.annotations import Boxes, Mask
     from aiotensor.batches.conversions.images.image import Image
     from aiotensor.batches.conversions.pad import Pad
     from aiotensor.data.columns.files import Files
@@ -76,6 +79,8 @@ else:
         _class.__module__ = __name__
 
     def __getattr__(name):
+        if name == "augment":
+            return importlib.import_module(f"{__name__}.augment")
         for module, names in _LAZY.items():
             if name in names:
                 _publish(importlib.import_module(f"{__name__}.{module}"), names)
@@ -89,6 +94,7 @@ else:
 __all__ = [
     "Batcher",
     "BatcherStats",
+    "Boxes",
     "Channel",
     "ClosedError",
     "ContiguousTensorsHandle",
@@ -103,6 +109,7 @@ __all__ = [
     "FormatError",
     "Image",
     "ImageFolder",
+    "Mask",
     "Mix",
     "NotReadyError",
     "OutOfMemoryError",
@@ -121,6 +128,7 @@ __all__ = [
     "TensorArray",
     "Tokens",
     "WaitEvent",
+    "augment",
     "combine_tensor_list_contiguous",
     "describe",
     "devices",

@@ -10,7 +10,7 @@ import pytest
 
 import aiotensor as at
 from aiotensor._native.loader.order import SampleOrder
-from tests.images.pictures import RAW, encode, loaded, noise, stacked, write_files, write_tar
+from tests.images.pictures import RAW, encode, largest_gap, loaded, noise, stacked, write_files, write_tar
 
 DRAWS = 4000
 
@@ -30,13 +30,6 @@ def reference_box(generator, height, width, area, ratio):
             return generator.randint(0, height - rows), rows, generator.randint(0, width - columns), columns
     rows, columns = min(height, round(width / ratio[0])), min(width, round(height * ratio[1]))
     return (height - rows) // 2, rows, (width - columns) // 2, columns
-
-
-def largest_gap(one, other):
-    """The two-sample Kolmogorov-Smirnov statistic."""
-    values = np.union1d(one, other)
-    below = [np.searchsorted(np.sort(sample), values, "right") / len(sample) for sample in (one, other)]
-    return np.abs(below[0] - below[1]).max()
 
 
 @pytest.mark.parametrize("shape", [(375, 500), (500, 333), (50, 400), (900, 40), (6, 5)])
@@ -148,6 +141,13 @@ def test_a_conversion_survives_pickling(cpu):
         ({"mean": (0.5, 0.5, 0.5), "mode": "L"}, ValueError, "3 values"),
         ({"std": (1, 0, 1)}, ValueError, "has a zero"),
         ({"std": math.nan}, ValueError, "finite"),
+        ({"interpolation": "lanczos"}, ValueError, "'nearest', 'bilinear', 'bicubic'"),
+        ({"background": 0.5}, ValueError, "whole levels from 0 to 255"),
+        ({"background": (0, 0, 0), "mode": "L"}, ValueError, "3 values"),
+        ({"upright": "yes"}, TypeError, "True or False"),
+        ({"views": 0}, ValueError, "views must be at least 1"),
+        ({"like": True}, TypeError, "name of another field"),
+        ({"crop": "fit", "resize": 9}, ValueError, "resize= has no effect"),
     ],
 )
 def test_arguments_that_make_no_sense_are_refused(options, error, message):

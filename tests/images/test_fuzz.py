@@ -5,12 +5,14 @@ import random
 import tarfile
 import warnings
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import aiotensor as at
+from aiotensor._native.images.augment import INTERPOLATIONS
 from aiotensor._native.loader.order import SampleOrder
-from tests.images.pictures import RAW, by_plan, difference, encode, noise, opened, write_tar
+from tests.images.pictures import RAW, by_plan, difference, encode, exif, loaded, noise, opened, write_tar
 
 CASES = 30_000 if os.environ.get("AIOTENSOR_SOAK") else 300
 
@@ -69,6 +71,94 @@ def test_a_jpeg_that_is_cut_anywhere_is_an_error_under_any_crop(cpu):
         at.DataLoader(cpu, images, 100, convert=at.Image(2, crop="random"), on_error=errors.append)
     )
     assert len(errors) == len(images)
+
+
+@pytest.mark.parametrize("endian", "<>")
+def test_damaged_metadata_gives_the_picture_some_way_up(cpu, endian):
+    tags, generator, errors = exif(6), random.Random(0), []
+    tags.endian = endian
+    xmp = b'<x tiff:Orientation="3"/>'
+    sound = encode(noise(9, 9), exif=tags, xmp=xmp)
+    start, end = sound.index(b"Exif"), sound.index(xmp) + len(xmp)
+    size = end - start
+    damaged = [mutated(generator, sound[start:end], size).ljust(size)[:size] for _ in range(CASES)]
+    with warnings.catch_warnings(action="ignore"):
+        images = [sound[:start] + part + sound[end:] for part in damaged]
+        got = loaded(cpu, images, at.Image(9, **RAW), 50, on_error=errors.append)
+    stored = np.asarray(opened(sound))
+    ways = {np.rot90(side, turns).tobytes() for side in (stored, stored[::-1]) for turns in range(4)}
+    assert {image.tobytes() for image in got} <= ways and len(np.unique(got, axis=0)) > 1
+    assert len(got) + len(errors) == CASES and len(got) > CASES // 2
+
+
+def random_recipe(generator):
+    """A leader's arguments, with sizes that are mostly tiny or odd."""
+    choose, size = generator.choice, (side(generator), side(generator))
+    crop = choose(
+        [
+            {"crop": choose([None, "fit", "center", "random_resized"])},
+            {"resize": side(generator)},
+            {"crop": "random", "resize": size, "padding": side(generator)},
+        ]
+    )
+    return {"size": size, **crop, "flip": True, "views": choose([None, 1, 3]), **random_look(generator)}
+
+
+def random_look(generator):
+    choices = {"interpolation": INTERPOLATIONS, "mode": ["RGB", "L"], "layout": ["CHW", "HWC"]}
+    return {name: generator.choice(values) for name, values in choices.items()} | {"dtype": "uint8"}
+
+
+def side(generator):
+    return generator.choice([1, 2, 3, generator.randint(4, 40), generator.randint(30, 150)])
+
+
+def flat_image(generator, height, width):
+    pixels = np.full((height, width, 3), 200, np.uint8)
+    if generator.random() < 0.5:
+        return pixels
+    turn = generator.randint(1, 8)
+    return encode(pixels if turn < 5 else pixels.swapaxes(0, 1), exif=exif(turn), quality=100)
+
+
+def test_followers_of_any_shape_show_only_their_pixels_and_padding(cpu):
+    generator = random.Random(0)
+    for seed in range(CASES // 3):
+        height, width, zoom = side(generator), side(generator), generator.choice([0.1, 0.5, 1, 1.7, 3])
+        other = max(round(height * zoom), 1), max(round(width * zoom), 1)
+        sample = {
+            "image": flat_image(generator, height, width),
+            "other": flat_image(generator, *other),
+            "mask": np.full(other, 7),
+        }
+        convert = {
+            "image": at.Image(**random_recipe(generator)),
+            "other": at.Image((side(generator), side(generator)), like="image", **random_look(generator)),
+            "mask": at.Mask("image"),
+        }
+        [batch] = at.DataLoader(
+            cpu, [sample] * 2, 2, seed=seed, convert=convert, framework="numpy", concurrency=0
+        )
+        assert np.isin(batch["image"], (0, 200)).all() and np.isin(batch["other"], (0, 200)).all()
+        shown = batch["image"].max(axis=-3 if convert["image"]._arguments["layout"] == "CHW" else -1) > 0
+        assert np.array_equal(batch["mask"], np.where(shown, 7, 255))
+
+
+def test_steps_on_images_of_any_shape_repeat_themselves(cpu):
+    generator = random.Random(0)
+    for seed in range(CASES // 5):
+        options = random_recipe(generator)
+        steps = [
+            at.augment.ColorJitter(254, 3, 3, 0.5),
+            at.augment.GaussianBlur([2 * length - 1 for length in options["size"][::-1]], (1e-300, 50)),
+            at.augment.RandAugment(8, 30, interpolation=generator.choice(INTERPOLATIONS)),
+            at.augment.TrivialAugment(interpolation=generator.choice(INTERPOLATIONS)),
+            at.augment.Erase(1, (0, 1), (1e-3, 1e3), "random"),
+        ]
+        conversion = at.Image(**options, augment=generator.sample(steps, 3))
+        images = np.stack([noise(side(generator), side(generator), channels=generator.randint(1, 4))] * 3)
+        first = loaded(cpu, images, conversion, seed=seed)
+        assert np.array_equal(loaded(cpu, list(images), conversion, 1, seed=seed, concurrency=0), first)
 
 
 def with_checksums(data):

@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import aiotensor as at
-from aiotensor._native.loader.order import SampleOrder
 from aiotensor.batches.conversions.images import pillow
 from tests.images.pictures import (
     RAW,
@@ -18,9 +17,11 @@ from tests.images.pictures import (
     centre,
     difference,
     encode,
+    keys,
     loaded,
     noise,
     opened,
+    photographs,
     resized,
     stacked,
     write_files,
@@ -44,13 +45,8 @@ OTHERS = {
     "palette": {"format": "GIF"},
     "WebP": {"format": "WEBP"},
     "BMP": {"format": "BMP"},
-    "float": {"format": "TIFF", "mode": "F"},
 }
 SHAPES = [(75, 100), (101, 67), (1, 1), (2, 131), (131, 3), (17, 16), (333, 250)]
-
-
-def keys(count):
-    return [SampleOrder(count).random_key(step) for step in range(count)]
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -159,18 +155,48 @@ def test_without_mean_and_std_floats_run_from_zero_to_one(cpu):
 )
 def test_arrays_may_have_any_strides_and_channels(cpu, view, mode):
     images = view(np.stack([noise(20, 40, seed, channels=4) for seed in range(5)]))
-    conversion = at.Image(images.shape[1:3], mode=mode, **RAW)
+    conversion = at.Image(images.shape[1:3], mode=mode, background=None, **RAW)
     expected = np.stack([Image.fromarray(image.copy()).convert(mode) for image in images])
     assert difference(loaded(cpu, images, conversion), expected) == 0
     assert difference(loaded(cpu, list(images), conversion), expected) == 0
     assert difference(stacked(cpu, images, conversion), expected) == 0
 
 
-def test_a_palette_with_transparency_gives_its_colours_and_no_warning(cpu):
-    data = encode(noise(8, 8), "PNG", "P", transparency=bytes(range(200)))
-    with pytest.warns(UserWarning, match="Transparency"):
-        expected = opened(data)
-    assert difference(stacked(cpu, [data], at.Image(8, **RAW))[0], expected) == 0
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize(("interpolation", "tolerance"), [("bicubic", 2), ("nearest", 0)])
+def test_the_other_interpolations_are_pillows(cpu, interpolation, tolerance, mode):
+    images = [*photographs(), *(encode(noise(*shape) // 128 * 255, "BMP") for shape in SHAPES)] * 2
+    for crop in {"crop": "random_resized", "flip": True}, {"resize": 90}, {"crop": None}:
+        conversion = at.Image((70, 84), **crop, interpolation=interpolation, mode=mode, **RAW)
+        got = loaded(cpu, images, conversion, 32, seed=0)
+        for sample, data, key in zip(got, images, keys(len(images)), strict=True):
+            assert difference(sample, by_plan(opened(data, mode), conversion, key)) <= tolerance
+
+
+@pytest.mark.parametrize(
+    ("shape", "shown"), [((30, 60), (20, 40)), ((90, 20), (32, 7)), ((4, 5), (32, 40)), ((1, 500), (1, 40))]
+)
+def test_a_fitted_image_keeps_its_proportions_and_is_padded_below_and_to_the_right(cpu, shape, shown):
+    image = noise(*shape) | 1
+    expected = np.asarray(resized(Image.fromarray(image), shown))
+    got = loaded(cpu, [image] * 12, at.Image((32, 40), crop="fit", flip=True, **RAW), 12, seed=0)
+    assert not got[:, shown[0] :].any() and not got[:, :, shown[1] :].any()
+    matches = [
+        [difference(sample[: shown[0], : shown[1]], way) <= 2 for way in (expected, expected[:, ::-1])]
+        for sample in got
+    ]
+    assert np.any(matches, axis=0).all() and np.any(matches, axis=1).all()
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "progressive", "gray", "PNG"])
+def test_each_view_is_a_crop_of_its_own(cpu, kind):
+    images = [encode(noise(*shape), **(JPEGS | OTHERS)[kind]) for shape in SHAPES]
+    conversion = at.Image((21, 18), crop="random_resized", flip=True, views=3, **RAW)
+    got = loaded(cpu, images, conversion, seed=0)
+    assert got.shape == (len(SHAPES), 3, 21, 18, 3) and len(np.unique(got[0], axis=0)) == 3
+    for views, data, key in zip(got, images, keys(len(images)), strict=True):
+        for number, view in enumerate(views):
+            assert difference(view, by_plan(opened(data), conversion, key, number)) <= 2
 
 
 def test_without_a_usable_libjpeg_pillow_gives_the_same_pixels(cpu, monkeypatch):
@@ -188,7 +214,12 @@ import hashlib, aiotensor as at
 from tests.images.pictures import loaded, noise
 digest = hashlib.sha256()
 with at.Runtime("cpu") as rt:
+    steps = [
+        at.augment.ColorJitter(0.5, 0.5, 0.5, 0.5), at.augment.GaussianBlur(7), at.augment.RandAugment(3)
+    ]
     for mode in "RGB", "L":
+        conversion = at.Image((21, 43), mode=mode, interpolation="bicubic", augment=steps, views=2)
+        digest.update(loaded(rt, [noise(9 * n, 13 * n) for n in range(1, 20)], conversion, seed=0))
         for layout in "CHW", "HWC":
             for size in 5, (21, 43):
                 conversion = at.Image(size, crop="random_resized", flip=True, mode=mode, layout=layout)

@@ -1,12 +1,13 @@
 """One field's rows from several sources, numbered end to end. Each is converted in its own form."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 from aiotensor._native.loader.interleaving import InterleavedGather
 from aiotensor.batches.fetched import Values
-from aiotensor.batches.rows import Binder, Errors, Field, Part, Rows, Samples
+from aiotensor.batches.rows import Binder, Errors, Field, Offers, Part, Rows, Samples
 from aiotensor.batches.stored import Dense
 from aiotensor.dtypes import Array
 
@@ -49,11 +50,26 @@ def _errors(places: Places, found: list[Errors]) -> Errors:
     return {own[i]: errors[i] for own, errors in zip(places.values(), found, strict=True) for i in errors}
 
 
+def _offered(places: Places, parts: list[Part], name: Hashable) -> list[Any]:
+    return _merged(places, [part.offered[name]() for part in parts])
+
+
+def _follow(places: Places, parts: list[Part], offers: Offers) -> Errors:
+    """Each source's part is offered what belongs to its own samples."""
+
+    def share(own: list[int], offer: Callable[[], list[Any]]) -> list[Any]:
+        return list(map(offer().__getitem__, own))
+
+    shares = [{name: partial(share, own, offer) for name, offer in offers.items()} for own in places.values()]
+    return _errors(places, [p.follow(s) if p.follow else {} for p, s in zip(parts, shares, strict=True)])
+
+
 def _kind(part: Part) -> str:
     if part.content is None or isinstance(part.content, list):
         return "Python lists"
     shape = part.content.sample_shape
-    what = f"samples of shape {shape}" if part.widen is None else f"lists of items of shape {shape[1:]}"
+    item = shape[part.padded_axis + 1 :]
+    what = f"samples of shape {shape}" if part.widen is None else f"lists of items of shape {item}"
     return f"{what} and dtype {part.content.dtype}"
 
 
@@ -105,7 +121,7 @@ class Joined(Rows):
         if isinstance(contents[0], list):
             return Part(_merged(places, contents))
         if parts[0].widen is not None:
-            width = max(content.sample_shape[0] for content in contents)
+            width = max(content.sample_shape[parts[0].padded_axis] for content in contents)
             parts = [part.widen(width) if part.widen else part for part in parts]
 
         def gather(writer_of: Callable[[Part], Any]) -> InterleavedGather:
@@ -115,6 +131,9 @@ class Joined(Rows):
         whole.companions = {name: gather(lambda p: p.companions[name]) for name in parts[0].companions}  # noqa: B023
         if any(part.prepare for part in parts):
             whole.prepare = lambda: _errors(places, [p.prepare() if p.prepare else {} for p in parts])
+        whole.offered = {name: partial(_offered, places, parts, name) for name in parts[0].offered}
+        if parts[0].follow is not None:
+            whole.follow = partial(_follow, places, parts)
         if any(part.redo for part in parts):
             whole.redo = lambda: self._interleaved(places, [p.redo() if p.redo else p for p in parts])
         return whole

@@ -13,7 +13,7 @@ from aiotensor._native.loader.gather import Gather
 from aiotensor._native.loader.queue import NO_BATCH, PendingBatch, PrefetchQueue
 from aiotensor.batches.conversions.base import Conversions
 from aiotensor.batches.conversions.convert import checked
-from aiotensor.batches.rows import Errors, Field, Part, Piped, Rows
+from aiotensor.batches.rows import Errors, Field, Offers, Part, Piped, Rows
 from aiotensor.errors import ClosedError, FormatError, add_note
 from aiotensor.events import WaitEvent
 from aiotensor.interop.frameworks import Framework
@@ -51,6 +51,10 @@ class BatchSettings:
         return Piped(rows, lambda g: checked(field, narrowed.get(g.dtype, g.dtype), remedy, g))
 
 
+def offers_of(parts: Iterable[Part]) -> Offers:
+    return {name: offer for part in parts for name, offer in part.offered.items()}
+
+
 class Draft:
     """The parts of a batch, each with its number of rows. `build` makes the batch of all their tensors."""
 
@@ -71,6 +75,9 @@ class Draft:
         for part in () if errors else self.parts:
             if part.prepare is not None:
                 errors = {**part.prepare(), **errors}
+        for part in () if errors else self.parts:
+            if part.follow is not None:
+                errors = {**part.follow(offers_of(self.parts)), **errors}
         return errors
 
     def redone(self) -> "Draft":

@@ -19,6 +19,8 @@ from aiotensor.arguments import Shape
 from aiotensor.dtypes import Array, DType
 
 Errors = Mapping[int, Exception]  # of the samples that cannot be read, by their place in the batch
+# By field, what gives the followers of that field something for each sample, such as the size of its image.
+Offers = Mapping[Hashable, Callable[[], list[Any]]]
 
 
 class Field(NamedTuple):
@@ -28,6 +30,7 @@ class Field(NamedTuple):
     operation: str
     engine: Engine
     to_host: Callable[[View], Array] | None = None  # for samples that are tensors, where those may come
+    leader: Any = None  # the conversion of the field that this one's follows
 
     @property
     def is_stack(self) -> bool:
@@ -93,6 +96,11 @@ class Part:
     redo: Callable[[], "Part"] | None = None
     # If its samples are padded to the longest, this gives the same part at a greater width.
     widen: Callable[[int], "Part"] | None = None
+    padded_axis: int = 0  # of a sample
+    # What other fields may learn of it, once it is prepared.
+    offered: Offers = field(default_factory=dict)
+    # Stands for `prepare` in a field that follows another. It runs after every `prepare` of the batch.
+    follow: Callable[[Offers], Errors] | None = None
 
 
 class Binder(Protocol):

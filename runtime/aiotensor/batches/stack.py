@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,8 @@ from aiotensor.batches.collate.detaching import Detaching
 from aiotensor.batches.conversions.base import Conversions, ConvertArgument
 from aiotensor.batches.conversions.pad import Pad
 from aiotensor.batches.listed import Listed, is_array
-from aiotensor.batches.maker import BatchSettings
-from aiotensor.batches.rows import Part
+from aiotensor.batches.maker import BatchSettings, Draft, offers_of
+from aiotensor.batches.rows import Errors, Offers, Part
 from aiotensor.dtypes import Array
 from aiotensor.errors import ClosedError
 from aiotensor.events import After, UserEvent, WaitEvent
@@ -43,6 +44,8 @@ class _Stacking(Collation):
         self._on_device = on_device
         self._gates = keep_gates(b"stack", after)
         self._downloads: list[WaitEvent[Any]] = []  # of the field that is being read
+        self._preparations: list[WaitEvent[Any]] = []
+        self._followers: list[Callable[[], None]] = []  # each queues its field, once all leaders are known
 
     def _to_host(self, view: View) -> Array:
         out = np.empty(view.shape, view.dtype)
@@ -58,20 +61,45 @@ class _Stacking(Collation):
     def _add(self, part: Part, count: int) -> list[Builder]:
         if part.errors:
             raise part.errors[min(part.errors)]
-        engine, downloads, self._downloads = self._settings.engine, self._downloads, []
-        prepared = [] if part.prepare is None else [engine.event()]
-        op = OpBuilder(engine, b"stack", [*self._gates, *downloads, *prepared])
-        builders = []
+        downloads, self._downloads = self._downloads, []
+        targets = []
         for writer in (part.content, *part.companions.values()):
             assert writer is not None and not isinstance(writer, list)
             shape = as_shape("stack", (count, *writer.sample_shape), writer.dtype.itemsize)
-            target = allocate(engine, shape, writer.dtype, self._on_device)
+            targets.append((writer, allocate(self._settings.engine, shape, writer.dtype, self._on_device)))
+        self._draft.parts.append(part)
+        if part.follow is None:
+            self._submit(part, targets, downloads)
+        else:
+            self._followers.append(partial(self._submit, part, targets, downloads))
+        return [constant(Tensor(target)) for _, target in targets]
+
+    def _submit(self, part: Part, targets: list[tuple[Any, View]], downloads: list[WaitEvent[Any]]) -> None:
+        engine, prepare, earlier = self._settings.engine, part.prepare, downloads
+        if part.follow is not None:
+            prepare = partial(_follow, part.follow, offers_of(self._draft.parts))
+            earlier = [*downloads, *self._preparations]
+        prepared = [] if prepare is None else [engine.event()]
+        op = OpBuilder(engine, b"stack", [*self._gates, *earlier, *prepared])
+        for writer, target in targets:
             writer.add_to(op, target, part.step)
-            builders.append(constant(Tensor(target)))
         op.submit(None)
-        if part.prepare is not None:
-            _threads.submit(_prepare, part.prepare, downloads, prepared[0])
-        return builders
+        if prepare is not None:
+            _threads.submit(_prepare, prepare, earlier, prepared[0])
+        if part.follow is None:
+            self._preparations += prepared
+
+    def draft(self, build: Builder) -> Draft:
+        draft = super().draft(build)
+        while self._followers:
+            self._followers.pop()()
+        return draft
+
+
+def _follow(follow: Callable[[Offers], Errors], offers: Offers) -> Errors:
+    if errors := follow(offers):
+        raise errors[min(errors)]
+    return {}
 
 
 def _ends_well(event: WaitEvent[Any]) -> bool:
@@ -81,16 +109,15 @@ def _ends_well(event: WaitEvent[Any]) -> bool:
     return False
 
 
-def _prepare(
-    prepare: Callable[[], object], downloads: list[WaitEvent[Any]], prepared: UserEvent[None]
-) -> None:
+def _prepare(prepare: Callable[[], object], earlier: list[WaitEvent[Any]], prepared: UserEvent[None]) -> None:
     """A sample that `prepare` finds bad makes the writer fail, so that the error is the tensor's own."""
     with suppress(asyncio.InvalidStateError, ClosedError):  # closing the runtime ends `prepared` first
         try:
-            if all(map(_ends_well, downloads)):  # if not, the stack has failed with one already
+            if all(map(_ends_well, earlier)):  # if not, the stack has failed with one already
                 prepare()
         except BaseException as error:
             prepared.set_exception(error)
+            prepared.exception()  # the tensor raises it, so it need not be logged as well
         else:
             prepared.set_result(None)
 

@@ -14,7 +14,7 @@ class Conversion(ABC):
 
     _arguments: dict[str, Any]  # of the constructor, in its order, as plain values
     _is_random = False
-    _like: Any = None  # the field whose random draws it shares; False for none; None if that was not said
+    _like: Any = None  # the field that it follows; False for none; None if that was not said
 
     @abstractmethod
     def _bind(self, field: Field, rows: Rows) -> Rows | None:
@@ -22,6 +22,9 @@ class Conversion(ABC):
 
         It raises at once if it cannot apply to these rows.
         """
+
+    def _check_leader(self, leader: "Conversion") -> None:  # noqa: B027
+        """Raise if it cannot follow a field that `leader` converts. `_bind` has that as `field.leader`."""
 
     @property
     def _follows(self) -> bool:
@@ -58,31 +61,33 @@ class Conversions:
             self.chains[field] = steps = tuple(chain) if isinstance(chain, list | tuple) else (chain,)
             if not steps or not all(isinstance(step, Conversion) for step in steps):
                 raise TypeError(
-                    f"{operation}: convert must map field names to at.Convert, at.Image or at.Pad, or to "
-                    f"lists of those, got {given!r:.200}"
+                    f"{operation}: convert must map field names to conversions, such as at.Convert, "
+                    f"at.Image or at.Pad, or to lists of those, got {given!r:.200}"
                 )
-        self.leaders = {field: self._leader_of(field) for field in self.chains}
-        self._random = [
-            f for f, leader in self.leaders.items() if leader == f and self.chains[f][0]._is_random
-        ]
+        self._leaders = {f: self._leader_of(f) for f, chain in self.chains.items() if chain[0]._follows}
+        # Each draws by its place here. Followers come last, so that adding one changes no other's crops.
+        self._random = sorted(
+            (field for field, chain in self.chains.items() if chain[0]._is_random),
+            key=self._leaders.__contains__,
+        )
 
-    def _leader_of(self, field: Hashable) -> Hashable:
-        """The field whose random draws `field` has."""
-        if not self.chains[field][0]._follows:
-            return field
-        like: Hashable = self.chains[field][0]._like
-        if like not in self.chains or self.chains[like][0]._follows:
+    def _leader_of(self, field: Hashable) -> Conversion:
+        follower = self.chains[field][0]
+        if follower._like not in self.chains or self.chains[follower._like][0]._follows:
             raise ValueError(
-                f"{self._operation}: the conversion of {field!r} has like={like!r}, which must name another "
-                f"field of convert, whose own conversion follows none; those are {list(self.chains)}"
+                f"{self._operation}: the conversion of {field!r} has like={follower._like!r}, which must "
+                "name another field of convert, whose own conversion follows none; those are "
+                f"{list(self.chains)}"
             )
-        return like
+        follower._check_leader(leader := self.chains[follower._like][0])
+        return leader
 
     def bind(self, field: Field, rows: Rows) -> Rows:
+        if field.name in self._leaders:
+            field = field._replace(leader=self._leaders[field.name])
         for conversion in self.chains.get(field.name, ()):
             rows = rows.converted(field, conversion)
-        leader = self.leaders.get(field.name)
-        draw = self._random.index(leader) if field.name in self.chains and leader in self._random else 0
+        draw = self._random.index(field.name) if field.name in self._random else 0
         return Reordered(rows, lambda order: order.redrawn(draw)) if draw else rows
 
     def check(self, origins: Mapping[Hashable, Hashable]) -> None:
@@ -98,7 +103,7 @@ class Conversions:
         for field in unsaid:
             if origins[field] != origins[unsaid[0]]:
                 raise ValueError(
-                    f"{self._operation}: {unsaid[0]!r} and {field!r} are both cropped or flipped at random. "
+                    f"{self._operation}: {unsaid[0]!r} and {field!r} are both converted at random. "
                     f"Give the conversion of {field!r} like={unsaid[0]!r} for the same crops, or like=False "
                     "for its own"
                 )

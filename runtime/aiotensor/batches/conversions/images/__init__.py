@@ -1,1 +1,1 @@
-"""`Image`: decoding, cropping, resizing and normalising."""
+"""`Image`, which decodes, crops, augments and normalises; and `Mask` and `Boxes`, which follow it."""

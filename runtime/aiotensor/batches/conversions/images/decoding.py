@@ -3,8 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,12 +12,16 @@ from aiotensor._native.images.gather import ImageBatch
 from aiotensor._native.images.transform import Transform
 from aiotensor.arguments import Shape
 from aiotensor.batches.conversions.images import pillow
+from aiotensor.batches.conversions.images.recipe import Recipe
 from aiotensor.batches.fetched import run_reads
-from aiotensor.dtypes import DType
+from aiotensor.dtypes import Array, DType
 from aiotensor.system_limits import usable_cores
 from aiotensor.threads import map_on_threads
 
 _LONGEST_SIDE = 2**30
+
+# What a sample's crops are drawn from: its image's upright height and width, and its random key.
+Draw: TypeAlias = tuple[int, int, int]
 
 
 @functools.cache
@@ -29,6 +33,27 @@ def _threads() -> int:
 def _turns(process: int) -> threading.Semaphore:
     """One for each image being decoded, so that memory stays bounded however many calls are under way."""
     return threading.Semaphore(_threads())
+
+
+def for_each_image(work: Callable[[int], Exception | None], places: Sequence[int]) -> dict[int, Exception]:
+    """Do `work` for each place, on threads, and return the errors that it returns."""
+
+    def in_turn(place: int) -> Exception | None:
+        with _turns(os.getpid()):
+            return work(place)
+
+    outcomes = map_on_threads(in_turn, places, _threads())
+    return {place: error for place, error in zip(places, outcomes, strict=True) if error is not None}
+
+
+class Treatment(NamedTuple):
+    """What an `Image` does to each sample: the kernel's share, Pillow's and that of the user's functions."""
+
+    transform: Transform
+    mode: str
+    upright: bool
+    recipe: Recipe
+    like: Hashable  # the field that the transform's leader converts
 
 
 class Origins(NamedTuple):
@@ -58,6 +83,20 @@ def check_pixels(transform: Transform, name: str, shape: Shape, dtype: DType) ->
         )
 
 
+def check_proportions(name: str, shape: Shape, leader: Draw) -> None:
+    """Refuse a follower unless scaling it or its leader, and rounding the sides, could give the other."""
+    (height, width), (leader_height, leader_width) = shape[:2], leader[:2]
+    if abs(height * leader_width - width * leader_height) >= max(
+        height + width, leader_height + leader_width
+    ):
+        is_turned = (height < width) != (leader_height < leader_width)
+        remedy = ". If it was drawn on the image as that is stored, without its EXIF turn, pass upright=False"
+        raise ValueError(
+            f"{name} has height {height} and width {width}, but the image that it follows has "
+            f"{leader_height} and {leader_width}, which are other proportions{remedy if is_turned else ''}"
+        )
+
+
 def find_undecodable(batch: ImageBatch) -> list[int]:
     """The places of the images that the kernel cannot take as they are."""
     if batch.undecided():  # arrays alone need no Pillow
@@ -65,32 +104,38 @@ def find_undecodable(batch: ImageBatch) -> list[int]:
     return batch.undecided()
 
 
-def render_now(batch: ImageBatch, mode: str, origins: Origins, more: Sequence[int]) -> dict[int, Exception]:
+def render_now(
+    batch: ImageBatch, treatment: Treatment, origins: Origins, more: Sequence[int]
+) -> dict[int, Exception]:
     """Decode and resize the images that the kernel cannot take, and those at `more` places.
 
-    Returns the errors of those that cannot be decoded at all.
+    Those also go through the recipe's functions. Returns the errors of those that fail.
     """
     by_pillow = find_undecodable(batch)
     for_workers = set(more).difference(by_pillow)
+    draws = batch.draws()
+
+    def crops_of(place: int) -> Array:
+        if place in for_workers and (crops := batch.render(place)) is not None:
+            return crops
+        name, pixels = origins.name(place), origins.fetch(place)
+        if not isinstance(pixels, np.ndarray):
+            pixels = pillow.decode(pixels, treatment.mode, treatment.upright, name)
+        check_pixels(batch.transform, name, pixels.shape, pixels.dtype)
+        if (crops := batch.render(place, pixels)) is None:
+            raise MemoryError(f"{name}: there is no memory to resize it")
+        return crops
 
     def render(place: int) -> Exception | None:
-        if place in for_workers and batch.render(place):
-            return None
-        name = origins.name(place)
         try:
-            source = origins.fetch(place)
-            pixels = source if isinstance(source, np.ndarray) else pillow.decode(source, mode, name)
-            check_pixels(batch.transform, name, pixels.shape, pixels.dtype)
+            crops = crops_of(place)
         except (MemoryError, OSError, ValueError) as error:
             return error.with_traceback(None)  # whose frames would keep the image, and the batch
-        return (
-            None if batch.render(place, pixels) else MemoryError(f"{name}: there is no memory to resize it")
-        )
+        try:
+            if treatment.recipe.has_functions:
+                treatment.recipe.apply_functions(crops, draws[place][2], origins.name(place))
+        except Exception as error:
+            return error
+        return None
 
-    def render_in_turn(place: int) -> Exception | None:
-        with _turns(os.getpid()):
-            return render(place)
-
-    places = [*by_pillow, *for_workers]
-    outcomes = map_on_threads(render_in_turn, places, _threads())
-    return {place: error for place, error in zip(places, outcomes, strict=True) if error is not None}
+    return for_each_image(render, [*by_pillow, *for_workers])

@@ -8,7 +8,7 @@ import os
 import stat
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from aiotensor.extras import require
 
 _NO_LIMIT = 2**62
 _LOCKS = 61
+_ORIENTATION = 0x0112  # the EXIF tag
 
 
 @functools.cache
@@ -67,7 +68,7 @@ def _try_native_decoder() -> bool:
     expected = np.asarray(pillow.open(encoded))[22:42, 22:42]
     shape, dtype = expected.shape, expected.dtype
     copy = RowConversion(dtype, dtype, shape)
-    middle = Transform((20, 20), 64, "center", 0, (1, 1), (1, 1), False, 3, False, copy, shape, dtype)
+    middle = Transform((20, 20), 3, copy, shape, dtype, resize=64, crop="center")
     return middle.render_jpeg(encoded.getvalue()) == expected.tobytes()
 
 
@@ -88,20 +89,37 @@ def _too_large(name: str, size: str) -> FormatError:
     )
 
 
-def _as_array(image: Any, mode: str) -> Array:
-    """Pixels from which the workers get what `image.convert(mode)` has."""
-    if image.mode == "P" and "transparency" in image.info:
-        image = image.convert("RGBA")  # the same colours, without Pillow's warning that alpha is lost
-    elif image.mode not in ("L", "RGB", "RGBA"):
-        image = image.convert(mode)
-    return np.asarray(image)
+def _colours(image: Any, mode: str) -> Array:
+    """8-bit pixels, with any transparency as alpha, from which the workers make `mode`."""
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM"):
+        values = np.asarray(image)
+        gray = ((values.astype(np.uint32) + 128) // 257).astype(np.uint8)
+        if (clear := image.info.get("transparency")) is None:
+            return gray
+        return np.stack([gray, (values != clear) * np.uint8(255)], axis=2)
+    if image.mode in ("I", "F"):
+        raise ValueError(
+            "its pixels are signed or have 32 bits, and nothing says which values are black and white. Scale "
+            "them to 8 or 16 bits, or load them as arrays with at.Convert"
+        )
+    if image.has_transparency_data:
+        return np.asarray(image if image.mode in ("LA", "RGBA") else image.convert("RGBA"))
+    return np.asarray(image if image.mode in ("L", "RGB") else image.convert(mode))
 
 
-def decode(source: Any, mode: str, name: str) -> Array:
-    """The pixels of a path, a memoryview or a Pillow image. Errors begin with `name`."""
+def _upright(pixels: Array, orientation: Any) -> Array:
+    pixels = pixels[:: -1 if orientation in (3, 4, 6, 7) else 1, :: -1 if orientation in (2, 3, 7, 8) else 1]
+    return pixels.swapaxes(0, 1) if orientation in (5, 6, 7, 8) else pixels
+
+
+def decode(source: Any, mode: str | None, upright: bool, name: str) -> Array:
+    """The pixels of a path, a memoryview or a Pillow image. Errors begin with `name`.
+
+    Without a `mode`, they are the numbers that it stores, such as indices into its palette.
+    """
     pillow = _pillow()
     if is_pillow_image(source):
-        return _decode(pillow, source, mode, name)
+        return _decode(pillow, source, mode, upright, name)
     if isinstance(source, memoryview):
         size = source.nbytes
     elif stat.S_ISREG((status := os.stat(source)).st_mode):
@@ -111,17 +129,20 @@ def decode(source: Any, mode: str, name: str) -> Array:
     if not size:
         raise FormatError(f"{name} is empty")
     with io.BytesIO(source) if isinstance(source, memoryview) else open(source, "rb") as file:
-        return _decode(pillow, file, mode, name)
+        return _decode(pillow, file, mode, upright, name)
 
 
-def _decode(pillow: Any, source: Any, mode: str, name: str) -> Array:
+def _decode(pillow: Any, source: Any, mode: str | None, upright: bool, name: str) -> Array:
+    orientation = None
     try:
         image = source if is_pillow_image(source) else pillow.open(source)
         if image.width * image.height <= _most_pixels():
             # An image that a user opened is decoded on first use, which two threads must not do at once.
             with _locks(os.getpid())[id(image) % _LOCKS] if image is source else nullcontext():
                 image.load()
-            return _as_array(image, mode)
+                with suppress(Exception):  # a viewer, too, shows a picture whose metadata is damaged
+                    orientation = image.getexif().get(_ORIENTATION) if upright else None
+            return _upright(np.asarray(image) if mode is None else _colours(image, mode), orientation)
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning) as error:
         raise _too_large(name, "too many") from error
     except pillow.UnidentifiedImageError:
