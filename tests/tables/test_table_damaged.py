@@ -133,6 +133,6 @@ def test_a_spoilt_file_is_read_or_refused(rt, tmp_path, form):
                 )
             outcomes.add("read")
         except (ValueError, TypeError) as error:
-            assert str(error).startswith(("Table: ", "Pad: "))
+            assert str(error).startswith(("Table: ", "Pad: ", "DataLoader: "))
             outcomes.add("refused")
     assert outcomes == {"read", "refused"}

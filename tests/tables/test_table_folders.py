@@ -60,7 +60,7 @@ def write(root, *names):
 
 
 def test_every_table_under_a_folder_counts_in_the_order_of_its_numbers(cpu, root, table_at):
-    tables = ["000000_0", "2024/a.parquet", "b.parquet.gzip", "part.2.parquet", "part.10.parquet"]
+    tables = ["000000_0", "2024/a.parquet", "b.parquet.gzip", "part.2.parquet.gz", "part.10.parquet"]
     write(root, *tables, "_temporary/0/a.parquet", ".a.parquet", "_metadata")
     for name in ("README.md", "LICENSE", "log.jsonl"):
         (root / name).write_text("{}")

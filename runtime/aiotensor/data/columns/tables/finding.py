@@ -104,8 +104,10 @@ def _files_at(path: str, session: StoreSession) -> list[FoundFile]:
             names += [inside + entry["filename"] for entry in saved]
 
     def is_binary_table(name: str) -> bool:
-        if name.lower().endswith(TABLE.endings) or advice_for_name(name) or json_lines.has_ending(name):
-            return name.lower().endswith(TABLE.endings)
+        if json_lines.has_ending(name, TABLE.endings):  # or as in "a.parquet.gz", whose pages are compressed
+            return True
+        if advice_for_name(name):
+            return False
         return _read(folder + name, session, 6).startswith((b"PAR1", b"ARROW1"))  # Hive's have no ending
 
     names = (
