@@ -1,16 +1,19 @@
 """The manual is true: its snippets run, its links lead somewhere, and its reference is complete."""
 
 import inspect
+import io
 import json
 import re
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import PIL.Image
 import pytest
 
 import aiotensor as at
+from tests.files import servers
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -32,17 +35,49 @@ def run_snippet(code, folder):
     return result.stdout
 
 
+def jpeg(colour):
+    PIL.Image.new("RGB", (500, 375), colour).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def shard(members):
+    with tarfile.open(mode="w", fileobj=(file := io.BytesIO())) as tar:
+        for name, data in members.items():
+            header = tarfile.TarInfo(name)
+            header.size = len(data)
+            tar.addfile(header, io.BytesIO(data))
+    return file.getvalue()
+
+
 @pytest.mark.torch
 @pytest.mark.slow
-def test_the_readme_trains_a_model_and_then_serves_it(tmp_path):
-    for colour in ("yellow", "purple"):
-        (tmp_path / "train" / colour).mkdir(parents=True)
-        for number in range(20):
-            PIL.Image.new("RGB", (500, 375), colour).save(tmp_path / "train" / colour / f"{number}.jpg")
-    train, serve = snippets_of(PAGES[0])
-    run_snippet(train, tmp_path)
+def test_the_readme_trains_a_model_and_then_serves_it(tmp_path, monkeypatch):
+    pytest.importorskip("obstore")
+    train, _, serve = snippets_of(PAGES[0])
+    photos = [jpeg("yellow"), jpeg("purple")]
+    with servers.WebServer() as server:
+        for number in range(147):
+            members = {f"{number}.jpg": photos[number % 2], f"{number}.cls": b"%d" % (number % 2)}
+            server.files[f"/data/train-{number:03}.tar"] = shard(members)
+        for name, value in servers.s3_options(server.server_port).items():
+            monkeypatch.setenv(f"AWS_{name.upper()}", value)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+        count_steps = "print(int(optimizer.state_dict()['state'][0]['step']))"
+        assert [run_snippet(train + count_steps, tmp_path) for _ in range(2)] == ["1\n", "2\n"]
+    (tmp_path / "photos").mkdir()
+    for number in range(40):
+        (tmp_path / "photos" / f"{number:02}.jpg").write_bytes(photos[number // 20])
     answers = json.loads(run_snippet(serve, tmp_path))
     assert answers == [answers[0]] * 20 + [answers[-1]] * 20
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_the_readme_offloads_a_model(tmp_path):
+    if not pytest.importorskip("transformers").is_torch_available():
+        pytest.skip("transformers needs a newer PyTorch")
+    said = run_snippet(snippets_of(PAGES[0])[1], tmp_path)
+    assert said.startswith("The capital of France is the capital of the French Republic")
 
 
 def marked(name):
