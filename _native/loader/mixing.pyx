@@ -5,6 +5,7 @@ have passed, and is due after n / s. So at every point, each source is less than
 Stored loader states depend on this order.
 """
 
+cimport cython
 from libc.stdint cimport UINT64_MAX, uint64_t
 from libcpp.vector cimport vector
 
@@ -13,6 +14,10 @@ from aiotensor._native.loader.order cimport SampleOrder, next_random
 
 cdef extern from *:
     ctypedef unsigned long long uint128_t "unsigned __int128"
+
+
+cdef enum:
+    AHEAD = 16  # rows of a source that are found together, which is quicker for each
 
 
 cdef struct Turns:
@@ -32,8 +37,26 @@ cdef cppclass Source:
     uint64_t seed
     uint64_t shuffled_pass  # the one that `permutation` is for
     Permutation permutation
+    uint64_t first_found  # `found` has the rows that it gives from this count on
+    size_t found_count
+    uint64_t found[AHEAD]
 
 
+cdef void find_rows(Source* source, uint64_t given, bint shuffled) noexcept nogil:
+    cdef uint64_t passes = given // source.size, row = given % source.size
+    cdef size_t i
+    source.first_found, source.found_count = given, min(source.size - row, <uint64_t>AHEAD)
+    for i in range(source.found_count):
+        source.found[i] = row + i
+    if shuffled:
+        if passes != source.shuffled_pass:
+            source.shuffled_pass = passes
+            source.permutation.shifts.clear()
+            seed_permutation(&source.permutation, source.size, source.seed, passes)
+        permute(&source.permutation, source.found, source.found_count)
+
+
+@cython.final
 cdef class MixOrder:
     """The sources' rows are numbered end to end. `weights` are integers, with a sum below 2**62.
 
@@ -56,7 +79,7 @@ cdef class MixOrder:
             self.turns[i].weight = weights[i]
             source = &self.sources[i]
             source.first_row, source.size, source.before = first_row, sizes[i], before[i]
-            source.seed, source.shuffled_pass = next_random(&seed), UINT64_MAX
+            source.seed, source.shuffled_pass, source.found_count = next_random(&seed), UINT64_MAX, 0
             first_row += source.size
         self.restore([0] * len(sizes))
 
@@ -110,14 +133,9 @@ cdef class MixOrder:
     cdef uint64_t last_row_of(self, size_t index) noexcept nogil:
         cdef Source* source = &self.sources[index]
         cdef uint64_t given = source.before + self.turns[index].count - 1
-        cdef uint64_t passes = given // source.size, row = given % source.size
-        if self.shuffled:
-            if passes != source.shuffled_pass:
-                source.shuffled_pass = passes
-                source.permutation.shifts.clear()
-                seed_permutation(&source.permutation, source.size, source.seed, passes)
-            permute(&source.permutation, &row, 1)
-        return source.first_row + row
+        if given - source.first_found >= source.found_count:
+            find_rows(source, given, self.shuffled)
+        return source.first_row + source.found[given - source.first_found]
 
     def take(
         self, SampleOrder epoch not None, uint64_t position, size_t batches, size_t batch_size, size_t rank,

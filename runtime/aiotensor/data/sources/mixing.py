@@ -22,7 +22,7 @@ from aiotensor.data.sources.dataset import DatasetSource
 from aiotensor.data.sources.mix import FINEST, Mix
 
 _VERSION = 1  # of a mark, and of the order that it stands for
-_STRETCH_ROWS = 4096  # of all ranks, whose order is worked out at a time
+_STRETCH_ROWS = 1024  # of all ranks, worked out at a time: few enough that the workers do not run dry
 
 
 def open_mix(mix: Mix, settings: Settings) -> IndexedSource:
