@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import random
 from fractions import Fraction
 
@@ -153,6 +154,12 @@ def test_sources_and_seeds_shuffle_differently(cpu):
 @pytest.mark.parametrize("weights", [[7, 3], [70.0, 30.0], np.float32([0.7, 0.3]), [Fraction(7, 3), 1]])
 def test_weights_count_by_their_proportion(cpu, weights):
     assert take(open_loader(cpu, [9, 9], weights), 9) == take(open_loader(cpu, [9, 9], [0.7, 0.3]), 9)
+
+
+def test_weights_that_are_rounded_survive_a_pickle(cpu):
+    mix = at.Mix(numbered([5, 5, 5]), [1 / 3, 1 / 7, 1e-30])
+    first, second = (at.DataLoader(cpu, copy, 4) for copy in (mix, pickle.loads(pickle.dumps(mix))))
+    assert first.state_dict() == second.state_dict()
 
 
 def test_set_epoch_goes_to_that_part_of_the_order(cpu):

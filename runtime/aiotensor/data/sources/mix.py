@@ -161,5 +161,7 @@ def _as_weights(given: Any, sizes: list[int]) -> list[int]:
         raise ValueError("Mix: every weight is 0, so there is no source to take rows from")
     exact = [Fraction(str(weight)) for weight in numbers]
     total = sum(exact)
-    scale = min(math.lcm(*((weight / total).denominator for weight in exact)), FINEST)
+    scale = math.lcm(*((weight / total).denominator for weight in exact))
+    if scale > FINEST + len(exact):  # which leaves weights that were rounded here before as they are
+        scale = FINEST
     return [math.ceil(weight / total * scale) for weight in exact]
