@@ -22,6 +22,7 @@ BENCHMARKS = {
     "images": "Images",
     "remote": "Images in a distant store",
     "tables": "Tables and tokens",
+    "mixing": "Mixing and packing",
     "torch_loader": "The stand-in for PyTorch's loader",
     "loader_peers": "Arrays and datasets, against other loaders",
     "loading": "Arrays, against NumPy",

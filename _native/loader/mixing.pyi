@@ -1,11 +1,9 @@
 from collections.abc import Sequence
-from typing import Self
-
-from typing_extensions import disjoint_base
+from typing import Self, final
 
 from aiotensor._native.loader.order import SampleOrder
 
-@disjoint_base
+@final
 class MixOrder:
     def __new__(
         cls, sizes: Sequence[int], weights: Sequence[int], before: Sequence[int], shuffled: bool, seed: int
