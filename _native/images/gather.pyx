@@ -30,6 +30,7 @@ from aiotensor._native.images.transform cimport (
     write_jpeg,
     write_pixels,
 )
+from aiotensor._native.kernels.gather cimport gather_part
 from aiotensor._native.loader.gather cimport Gather
 from aiotensor._native.loader.order cimport OrderState, SampleOrder, random_key
 
@@ -369,18 +370,29 @@ cdef Failure* crop_unconverted(
 cdef Failure* crop(
     Cropping* cropping, const Options* options, char* target, size_t position, size_t count, bint streaming
 ) noexcept nogil:
-    cdef size_t group = min(max(GATHERED_BYTES // cropping.image_size, <size_t>1), count)
+    cdef size_t length = options.views * options.format.length
+    cdef size_t group = min(max(GATHERED_BYTES // (cropping.image_size + length), <size_t>1), count)
+    # Small samples are converted a group at a time, since each conversion ends by waiting for its stores.
+    cdef bint converts_groups = options.converts and group > 1
+    cdef Options unconverted = options[0]
+    unconverted.converts = False
     cdef size_t units = cropping.units_per_row
     cdef Contents* gathered = thread_contents()
     cdef Failure* failure = NULL
-    if not gathered.resize(group * cropping.image_size):
+    cdef char* samples
+    if not gathered.resize(group * (cropping.image_size + converts_groups * length)):
         failure = no_memory()
     while count and failure == NULL:
         group = min(group, count)
         failure = cropping.rows.run(
             cropping.rows, <char*>gathered.data, NULL, position * units, group * units, False
         )
-        if failure == NULL:
+        if failure == NULL and converts_groups:
+            samples = <char*>gathered.data + group * cropping.image_size
+            failure = crop_each(cropping, &unconverted, samples, gathered.data, position, group, False)
+            if failure == NULL:
+                gather_part(target, options.format, samples, 0, group * length, streaming)
+        elif failure == NULL:
             failure = crop_each(cropping, options, target, gathered.data, position, group, streaming)
         target += group * sample_size(options)
         position += group

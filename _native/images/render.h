@@ -129,7 +129,7 @@ bool resize_shown(uint8_t* target, size_t stride, Rows& source, const Plan& plan
 }
 
 template <class Rows>
-uint8_t* crop(std::vector<uint8_t>& buffer, Rows source, const Plan& plan) {
+uint8_t* crop(std::vector<uint8_t>& buffer, Rows&& source, const Plan& plan) {
     const Span &rows = plan.rows, &columns = plan.columns;
     size_t stride = columns.size * plan.channels, nbytes = rows.size * stride;
     uint8_t* window = Workspace::room(buffer, nbytes);
