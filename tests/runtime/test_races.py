@@ -18,12 +18,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from aiotensor.batches.conversions.images.threads import map_on_threads
 
 import aiotensor as at
 from aiotensor.data.position import Position
 from aiotensor.stores.local import LocalPath
-from aiotensor.stores.save_order import OrderedCommit
+from aiotensor.stores.save_order import OrderedLoad
+from aiotensor.threads import map_on_threads
 
 FREE_THREADED = "t" in sys.abiflags
 ROUNDS = 1500 if FREE_THREADED else 30
@@ -255,25 +255,22 @@ def test_an_epoch_is_closed_under_its_consumer(rt):
         assert values == list(range(1, len(values) + 1))
 
 
-def test_two_threads_leave_one_loop():
+def test_two_threads_finish_one_loop():
     def begun():
-        position = Position(False)
-        loop = position.begin(None, None)
-        for batch in (1, 2):
-            position.advance(loop, batch)
-        return position, loop
+        position = Position()
+        return position.begin(None), position.begin(None)
 
-    def leave(subject):
-        subject[0].leave(subject[1])
+    def finish(loops):
+        loops[1].finish()
 
     subjects = [begun() for _ in range(ROUNDS)]
-    at_once(subjects, leave, leave)
-    assert {position.abandoned for position, _ in subjects} == {1}
+    at_once(subjects, finish, finish)
+    assert {outer.passes_missed for outer, _ in subjects} == {1}
 
 
-def test_saves_to_one_place_share_its_order():
+def test_calls_for_one_path_share_its_order():
     def find(key):
-        return OrderedCommit(LocalPath(f"/{key}"), print, print)._destination
+        return OrderedLoad(LocalPath(f"/{key}"))._places[0]
 
     assert all(one is other for one, other in at_once(range(ROUNDS), find, find))
 
