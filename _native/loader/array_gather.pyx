@@ -23,7 +23,7 @@ cdef cppclass Gathering(HostKernel):
     RowFormat unconverted  # for a device that converts the rows itself
 
 
-cdef struct Writer:
+cdef struct RowWriter:
     # `left` elements are still to be written, from element `first` of the next row on.
     const RowFormat* format
     char* target
@@ -34,7 +34,7 @@ cdef struct Writer:
     Found found
 
 
-cdef void write_part(Writer* writer, size_t row, size_t count) noexcept nogil:
+cdef void write_part(RowWriter* writer, size_t row, size_t count) noexcept nogil:
     cdef const RowFormat* format = writer.format
     cdef const Shard* shard = writer.found.shards[row]
     cdef size_t source_size = element_size(format.source_type)
@@ -55,7 +55,7 @@ cdef void write_part(Writer* writer, size_t row, size_t count) noexcept nogil:
 
 
 cdef void write_rows(void* argument) noexcept nogil:
-    cdef Writer* writer = <Writer*>argument
+    cdef RowWriter* writer = <RowWriter*>argument
     cdef const RowFormat* format = writer.format
     cdef size_t whole, count, row = 0
     while row < writer.found.count:
@@ -78,7 +78,7 @@ cdef Failure* gather(
 ) noexcept nogil:
     if count == 0:
         return NULL
-    cdef Writer writer
+    cdef RowWriter writer
     writer.format, writer.target, writer.streaming = format, target, streaming
     writer.first, writer.left = position % format.length, count
     writer.has_layouts = gathering.table.has_layouts

@@ -73,7 +73,7 @@ cdef cppclass Padding(HostKernel):
     bint is_one_byte  # whether `pattern`, the padding's value, is one byte repeated
 
 
-cdef struct Writer:
+cdef struct PadWriter:
     # `left` elements are still to be written, from element `first` of the next row on.
     const Padding* padding
     char* target
@@ -84,7 +84,7 @@ cdef struct Writer:
     Found found
 
 
-cdef void copy_elements(Writer* writer, size_t row, char* target, size_t first, size_t count) noexcept nogil:
+cdef void copy_part(PadWriter* writer, size_t row, char* target, size_t first, size_t count) noexcept nogil:
     cdef const Shard* shard = writer.found.shards[row]
     cdef const Cast* cast = &writer.padding.casts[<size_t>shard.type]
     cdef size_t step, source_size = element_size(shard.type)
@@ -115,7 +115,7 @@ cdef void write_padding(const Padding* padding, char* target, size_t count) noex
             done += step
 
 
-cdef void write_row(Writer* writer, size_t row) noexcept nogil:
+cdef void write_row(PadWriter* writer, size_t row) noexcept nogil:
     cdef const Padding* padding = writer.padding
     cdef size_t size = padding.target_size, length = padding.width * padding.item_elements
     cdef size_t first = writer.first, stop = min(length, writer.first + writer.left)
@@ -127,14 +127,14 @@ cdef void write_row(Writer* writer, size_t row) noexcept nogil:
     if padding.casts == NULL:
         memset(writer.target + begin - first, 1, end - begin)
     elif begin < end:
-        copy_elements(writer, row, writer.target + (begin - first) * size, begin - lead, end - begin)
+        copy_part(writer, row, writer.target + (begin - first) * size, begin - lead, end - begin)
     writer.target += (stop - first) * size
     writer.left -= stop - first
     writer.first = 0
 
 
 cdef void write_rows(void* argument) noexcept nogil:
-    cdef Writer* writer = <Writer*>argument
+    cdef PadWriter* writer = <PadWriter*>argument
     cdef const Found* found = &writer.found
     cdef size_t row, ahead, nbytes
     for row in range(found.count):
@@ -156,7 +156,7 @@ cdef Failure* run_padding(
     cdef const Padding* padding = <Padding*>kernel
     cdef size_t length = padding.width * padding.item_elements
     cdef size_t step = position // length, stop = (position + count - 1) // length + 1
-    cdef Writer writer
+    cdef PadWriter writer
     writer.padding, writer.target, writer.first, writer.left = padding, target, position % length, count
     writer.misfit.shown[0] = 0
     if padding.casts == NULL:  # a mask needs only the lengths, which are in memory

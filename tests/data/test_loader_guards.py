@@ -378,3 +378,20 @@ async def test_stack_is_one_batch_of_a_loader(rt):
         "name": ["a", "b"],
         "state": [[1], [2]],
     }
+
+
+def test_an_extra_pass_does_not_take_the_epochs_from_a_user_who_sets_them(cpu):
+    dataset = Listening(1)
+    loader = ours(cpu, dataset, 1)
+    for epoch in range(4):
+        dataset.set_epoch(epoch)
+        assert values(list(loader)) == [[epoch]]
+        if epoch == 1:
+            list(loader)
+
+
+def test_columns_that_have_shrunk_are_not_read_past_their_end():
+    loader = DataLoader(columns := {"x": np.arange(1000)}, 1000)
+    columns["x"] = np.arange(10)
+    with pytest.raises(ValueError, match="had 1000 rows.*now have 10"):
+        list(loader)

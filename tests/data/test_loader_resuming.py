@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -280,3 +281,37 @@ async def test_behind_an_unordered_pipeline_there_is_no_state(cpu, open_loader):
         with pytest.raises(RuntimeError, match="ordered=False"):
             loader.state_dict()
         await results.aclose()
+
+
+@pytest.mark.parametrize("options", [{"concurrency": 0}, {}], ids=["ours", "stand_in"])
+async def test_a_batch_that_comes_after_its_pipeline_has_stopped_does_not_count(cpu, options):
+    is_read, may_return = threading.Event(), threading.Event()
+
+    class Gated(list):
+        def __getitem__(self, index):
+            if index == 3:
+                is_read.set()
+                may_return.wait()
+            return index
+
+    loader, resumed = ((ours if options else stand_in)(cpu, Gated(range(6)), 1, **options) for _ in range(2))
+    results = aiter(at.Pipeline(Plainly(loader)).prefetch(5))
+    await anext(results), await anext(results)
+    await asyncio.to_thread(is_read.wait)
+    closing = asyncio.create_task(results.aclose())
+    for _ in range(5):
+        await asyncio.sleep(0)
+    may_return.set()
+    await closing
+    resumed.load_state_dict(loader.state_dict())
+    assert rows(resumed) == [2, 3, 4, 5]
+
+
+class Plainly:
+    """Has a pipeline read a loader with plain `for`, on a thread."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)

@@ -151,16 +151,14 @@ class ThreadDriver(Driver):
 
     def join(self, timeout: float | None) -> None:
         # The collector may drop an epoch on any thread, one of those that this would wait for too.
-        if not threading.current_thread().name.startswith("aiotensor ") and wait([self._ended], timeout).done:
-            self._join_thread()
+        is_ours = threading.current_thread().name.startswith("aiotensor ")
+        if not is_ours and wait([self._ended], timeout).done and self._owns_thread:
+            self._thread.close()  # it has only to return
 
     async def wait_closed(self) -> None:
         await asyncio.wait([asyncio.wrap_future(self._ended)])
-        self._join_thread()
-
-    def _join_thread(self) -> None:
         if self._owns_thread:
-            self._thread.close()  # it has only to return
+            self._thread.close()
 
 
 def open_driver(

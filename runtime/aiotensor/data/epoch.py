@@ -58,7 +58,7 @@ class Epoch:
                 if not queue.is_ready():
                     await self._maker.wait()
                 if (result := queue.hand_over(asked)) is not NO_BATCH:
-                    self.loop.advance(batch.number + 1, batch.mark)
+                    self.loop.deliver(self.loop.count, batch.number + 1, batch.mark)
                     return result
         except Exception:
             self.loop.leave(has_failed=True)
@@ -78,7 +78,7 @@ class Epoch:
                 if not queue.is_ready():
                     self._maker.wait_blocking()
                 if (result := queue.hand_over(asked)) is not NO_BATCH:
-                    self.loop.advance(batch.number + 1, batch.mark)
+                    self.loop.deliver(self.loop.count, batch.number + 1, batch.mark)
                     return result
         except BaseException:
             self.loop.leave(has_failed=True)
@@ -122,8 +122,7 @@ class _Iterator:
     def _begin(self, is_async: bool) -> Epoch | None:
         if not self._is_closed:
             self._epoch = self._loader._begin(is_async)
-            if self._pipeline_receipts is not None:
-                self._epoch.loop.defer(self._pipeline_receipts)
+            self._epoch.loop.defer(self._pipeline_receipts)
         return self._epoch
 
     def _receipts(self) -> Receipts:

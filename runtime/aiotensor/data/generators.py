@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,21 +18,17 @@ Snapshot: TypeAlias = dict[str, Any]
 GLOBAL = ("torch", "numpy", "random")
 
 
-class _Access(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-
-def _access(generator: Any) -> _Access | None:
+def _access(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """What gets its state and what sets it; None if it is no generator."""
     if "torch" in sys.modules and isinstance(generator, sys.modules["torch"].Generator):
-        return _Access(generator.get_state, generator.set_state)
+        return generator.get_state, generator.set_state
     if isinstance(generator, np.random.Generator):
         bits = generator.bit_generator
-        return _Access(lambda: bits.state, partial(setattr, bits, "state"))
+        return lambda: bits.state, partial(setattr, bits, "state")
     if generator is np.random or isinstance(generator, np.random.RandomState):
-        return _Access(partial(generator.get_state, legacy=False), generator.set_state)
+        return partial(generator.get_state, legacy=False), generator.set_state
     if generator is random or type(generator) is random.Random:
-        return _Access(generator.getstate, lambda s: generator.setstate((s[0], tuple(s[1]), s[2])))
+        return generator.getstate, lambda s: generator.setstate((s[0], tuple(s[1]), s[2]))
     return None
 
 
@@ -40,13 +36,14 @@ class Generators:
     """The global generators, `generator`, and those that are attributes of the `owners`.
 
     An owner's `epoch` attribute counts as one too; without `epochs`, only if it has no `set_epoch`.
+    With None for `owners` there are no generators at all.
     """
 
-    def __init__(self, owners: Mapping[str, Any], generator: Any = None, epochs: bool = True) -> None:
+    def __init__(self, owners: Mapping[str, Any] | None, generator: Any = None, epochs: bool = True) -> None:
         shared = [getattr(sys.modules.get("torch"), "default_generator", None), np.random, random]
-        found = dict(zip(GLOBAL, shared, strict=True)) | {"generator": generator}
+        found = {} if owners is None else dict(zip(GLOBAL, shared, strict=True), generator=generator)
         self._all = {name: access for name, value in found.items() if (access := _access(value))}
-        for prefix, owner in owners.items():
+        for prefix, owner in (owners or {}).items():
             if not hasattr(owner, "__dict__"):
                 continue
             for name, value in vars(owner).items():
@@ -55,24 +52,21 @@ class Generators:
             # Until it is first set, it may be an attribute of the class.
             has_epoch = type(vars(owner).get("epoch", getattr(type(owner), "epoch", None))) is int
             if has_epoch and (epochs or not hasattr(owner, "set_epoch")):
-                self._all[f"{prefix}.epoch"] = _Access(
-                    partial(getattr, owner, "epoch"), partial(setattr, owner, "epoch")
+                self._all[f"{prefix}.epoch"] = (
+                    partial(getattr, owner, "epoch"),
+                    partial(setattr, owner, "epoch"),
                 )
 
     def snapshot(self) -> Snapshot:
-        return {name: access.get() for name, access in self._all.items()}
+        return {name: get() for name, (get, _) in self._all.items()}
 
     def own_snapshot(self) -> Snapshot:
-        return {name: access.get() for name, access in self._all.items() if name not in GLOBAL}
-
-    def missing_from(self, snapshot: Snapshot) -> list[str]:
-        """The generators of `snapshot` that this loader does not have."""
-        return [name for name in snapshot if name not in self._all]
+        return {name: get() for name, (get, _) in self._all.items() if name not in GLOBAL}
 
     def restore(self, snapshot: Snapshot) -> None:
-        for name, state in snapshot.items():
-            if name in self._all:
-                self._all[name].set(state)
+        for name, (_, put) in self._all.items():
+            if name in snapshot:
+                put(snapshot[name])
 
     @contextmanager
     def preserved(self) -> Iterator[None]:

@@ -230,9 +230,8 @@ class DataLoader:
         """Have the next loop give `epoch`: from its start, or from the place that was just restored in it."""
         epoch, upcoming = as_key("epoch", epoch), self._position.upcoming
         if self._restored is upcoming and self._completed is not None and self._completed.epoch == epoch:
-            self._position.set_epoch(self._completed)
-        else:
-            self._position.set_epoch(upcoming if upcoming.epoch == epoch else Place(epoch))
+            upcoming = self._completed
+        self._position.go_to(upcoming if upcoming.epoch == epoch else Place(epoch), is_counted=True)
         self._announce(epoch)
 
     # State

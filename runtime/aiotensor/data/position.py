@@ -5,6 +5,7 @@ loop before it was a look too: a program that only ever looks must not get one b
 """
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -35,8 +36,10 @@ class Loop:
         self.place = Place(start.epoch, start.batch, start.mark)
         self.batches = batches  # of the whole epoch, if that is certain
         self.taken = 0
-        self.is_counted = False  # its epoch was given to `set_epoch`, so the user counts the epochs
-        self.passes_missed = 0  # whole passes of other loops, since its last batch
+        self.is_counted = False  # the user chose its epoch with `set_epoch`, so inner loops use up none
+        self.passes_missed = (
+            0  # other loops that have finished since its last batch; two mean it is forgotten
+        )
         # What undoing it needs: the place of the next loop, and the open loop that had taken the last batch.
         self.successor: Place | None = None
         self.interrupted: Loop | None = None
@@ -44,24 +47,26 @@ class Loop:
         self._receipts: Receipts | None = None
         self._has_ended = False
 
-    def defer(self, receipts: Receipts) -> None:
-        """From now on a pipeline reads it, and a batch counts only once it has left that."""
-        self._receipts = receipts
-        receipts.on_close(self._receipts_closed)
+    def defer(self, receipts: Receipts | None) -> None:
+        """With `receipts`, a pipeline reads it from now on, and a batch counts only once it has left that."""
+        if receipts is not None:
+            self._receipts = receipts
+            receipts.on_close(self._receipts_closed)
 
     @property
     def is_complete(self) -> bool:
         """A loop that has taken every batch need not ask for one more to finish."""
         return self.taken > 1 and self.place.batch == self.batches
 
-    def advance(self, batch: int, mark: Any) -> None:
-        """Hear that the consumer has been given the batch before number `batch`."""
+    def deliver(self, count: Callable[..., object], *arguments: Any) -> None:
+        """Call `count` for a batch that is handed out: now, or once it has left the pipeline."""
         if self._receipts is None:
-            self.count(batch, mark)
+            count(*arguments)
         else:
-            self._receipts.add(partial(self.count, batch, mark))
+            self._receipts.add(partial(count, *arguments))
 
     def count(self, batch: int, mark: Any) -> None:
+        """Hear that the consumer has the batch before number `batch`."""
         place = self.place
         place.batch, place.mark = batch, mark
         self.taken += 1
@@ -82,7 +87,6 @@ class Loop:
 
     def _receipts_closed(self, are_drained: bool) -> None:
         self._position.end(self, self._has_ended and are_drained, False)
-        self._receipts = None
 
 
 class Position:
@@ -93,20 +97,16 @@ class Position:
         self._lock = threading.RLock()  # a loop may be stopped by another thread, or by a finaliser
         self.go_to(Place(0))
 
-    def go_to(self, place: Place, next_epoch: int | None = None) -> None:
+    def go_to(self, place: Place, next_epoch: int | None = None, is_counted: bool = False) -> None:
         """Have the next loop begin at `place`, and the one after it at `next_epoch`."""
         self.upcoming = self._resting = place  # `_resting` is the place while no loop is under way
         self._unused = place.epoch + 1 if next_epoch is None else next_epoch  # the epoch after `upcoming`
         self._open: list[Loop] = []  # a loop that began before this counts again once it takes a batch
         self.latest: Loop | None = None  # the one that took the last batch
-        self._was_look = self._is_counted = False
-
-    def set_epoch(self, place: Place) -> None:
-        self.go_to(place)
-        self._is_counted = True
+        self._was_look, self._is_counted = False, is_counted
 
     def _under_way(self) -> list[Loop]:
-        """Those that have taken two batches, or the last. Or else one that waits for its first."""
+        """The open loops, less any that may be a look which was kept; or else one that has just begun."""
         loops = [loop for loop in self._open if loop.taken > 1 or loop is self.latest]
         return loops or [loop for loop in self._open[-1:] if not loop.taken]
 
@@ -165,13 +165,14 @@ class Position:
             if loop not in self._open:
                 return
             self._open.remove(loop)
+            interrupted, loop.interrupted = loop.interrupted, None  # or each would keep all before it
             if self.latest is loop:
                 self.latest = None
             epoch, is_finished = loop.place.epoch, is_finished or loop.is_complete
             is_look = loop.taken == 1 and not (is_finished or has_failed)
             if (is_look and not self._was_look) or not (loop.taken or is_finished):
                 self._was_look |= is_look
-                self._undo(loop)
+                self._undo(loop, interrupted)
                 return
             self._was_look = is_look
             if self._restarts and not is_finished:
@@ -185,9 +186,9 @@ class Position:
     def _start_at(self, place: Place) -> None:
         self.upcoming, self._unused = place, place.epoch + 1
 
-    def _undo(self, loop: Loop) -> None:
+    def _undo(self, loop: Loop, interrupted: Loop | None) -> None:
         if self.upcoming is loop.successor:  # or else a later loop has begun, and the count stands
             self.upcoming, self._unused = loop.start, self.upcoming.epoch
             self._is_counted = loop.is_counted
         if loop.taken and self.latest is None:
-            self.latest = loop.interrupted
+            self.latest = interrupted

@@ -26,10 +26,8 @@ def unwrap(sampler: Any) -> list[Any]:
 def sampler_share(sampler: Any) -> Share | None:
     """The share of a sampler that divides the data among ranks by itself, as `DistributedSampler` does."""
     for inner in unwrap(sampler):
-        rank, size = (
-            getattr(inner, "rank", None),
-            getattr(inner, "num_replicas", getattr(inner, "world_size", None)),
-        )
+        rank = getattr(inner, "rank", None)
+        size = getattr(inner, "num_replicas", getattr(inner, "world_size", None))
         if type(rank) is int and type(size) is int and 0 <= rank < size:
             return Share(rank, size)
     return None
@@ -83,9 +81,8 @@ def wrapped_by(dataset: Any) -> list[Any]:
     if kind.__name__ == "Subset":
         return [dataset.dataset]
     inner = dataset.datasets if kind.__name__ in ("ConcatDataset", "StackDataset", "ChainDataset") else []
-    return list(
-        inner.values() if isinstance(inner, Mapping) else inner if isinstance(inner, list | tuple) else []
-    )
+    inner = list(inner.values()) if isinstance(inner, Mapping) else inner
+    return list(inner) if isinstance(inner, list | tuple) else []
 
 
 def with_wrapped(dataset: Any) -> Iterator[Any]:
@@ -99,22 +96,27 @@ def counted_by(sampler: Any) -> list[Any]:
     return [used for name in ("dataset", "data_source") if (used := getattr(sampler, name, None)) is not None]
 
 
+def epoch_of(listener: Any) -> int | None:
+    """The epoch that an object with `set_epoch` was last told of, if it shows that."""
+    epoch: Any = getattr(listener, "epoch", getattr(listener, "_epoch", None))
+    epoch = getattr(epoch, "value", epoch)  # of one that is shared with worker processes
+    return int(epoch) if hasattr(listener, "set_epoch") and hasattr(epoch, "__index__") else None
+
+
 class EpochListener:
     """Tells a sampler or a dataset of each epoch, until it turns out that the user does so."""
 
     def __init__(self, listener: Any) -> None:
         self._listener = listener
-        self._told: Any = 0
+        self._told: int | None = None
         self._is_ours = True
 
-    def _heard(self) -> Any:
-        return getattr(self._listener, "epoch", getattr(self._listener, "_epoch", None))
-
     def announce(self, epoch: int) -> None:
-        self._is_ours &= self._heard() in (None, -1, self._told, epoch)
+        untouched = (None, -1, 0, epoch) if self._told is None else (self._told,)
+        self._is_ours &= epoch_of(self._listener) in untouched
         if self._is_ours:
             self._listener.set_epoch(epoch)
-            self._told = self._heard()
+            self._told = epoch_of(self._listener)
 
 
 def listeners_among(candidates: Any) -> list[EpochListener]:

@@ -15,7 +15,8 @@ class Receipts:
         self._is_closed = False
 
     def add(self, call: Callable[[], object]) -> None:
-        self._calls.append(call)
+        if not self._is_closed:  # a source's thread may be in the middle of a read when the pipeline stops
+            self._calls.append(call)
 
     def on_close(self, call: Callable[[bool], object]) -> None:
         self._on_close = call

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 
 
 class _EpochNote:
@@ -25,23 +25,17 @@ class AnnouncedEpoch:
     sampler that has a `set_epoch`, so one that has none is given one.
     """
 
-    def __init__(self, options: Options) -> None:
-        self._holder: Any = None
+    def __init__(self, options: LoaderOptions) -> None:
         sampler = getattr(options.batch_sampler, "sampler", options.sampler)
         if not hasattr(sampler, "set_epoch"):
             with suppress(AttributeError):  # a list, say
                 sampler.set_epoch = _EpochNote()
-        if isinstance(note := getattr(sampler, "set_epoch", None), _EpochNote):
-            self._holder = note
-        elif note is not None and hasattr(sampler, "epoch"):
-            self._holder = sampler
-
-    @property
-    def is_heard(self) -> bool:
-        return self._holder is not None
+        note = getattr(sampler, "set_epoch", None)
+        self._holder: Any = note if isinstance(note, _EpochNote) else sampler
+        self.is_heard = note is not None and hasattr(self._holder, "epoch")
 
     def get(self) -> int | None:
-        epoch = getattr(self._holder, "epoch", None)
+        epoch = self._holder.epoch if self.is_heard else None
         return int(epoch) if isinstance(epoch, int | np.integer) else None
 
     def restore(self, epoch: int | None) -> None:

@@ -76,9 +76,8 @@ class _Fields:
         def build_batch(tensors: list[Any]) -> Any:
             batch = self.batch
             for path, build, companions in builders:
-                batch = _with(
-                    batch, path, build(tensors), {name: b(tensors) for name, b in companions.items()}
-                )
+                beside = {name: build_other(tensors) for name, build_other in companions.items()}
+                batch = _with(batch, path, build(tensors), beside)
             return batch
 
         return collation.draft(build_batch)

@@ -1,16 +1,19 @@
 """Calls a dataset and `collate_fn` for one batch, as PyTorch does, in a worker process or the main one."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset, Subset
 
 from aiotensor._native.loader.order import SampleOrder
 from aiotensor.batches.collate.detaching import Detaching
+from aiotensor.batches.listed import Unreadable
 from aiotensor.data.randomness import SampleScope
-from aiotensor.data.resuming import Mark, Resumable, own_state, restore_own_state
+from aiotensor.data.resuming import Mark, Reading, Resumable, own_state, restore_own_state
 from aiotensor.torch.convert import ConvertingCollate
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.order import RowKeys, Task, size_of
 from aiotensor.torch.resume import HOW_TO_START_AGAIN, Seed, WorkerPlace
 
@@ -25,7 +28,7 @@ class Recipe(NamedTuple):
     share: tuple[int, int]
 
     @classmethod
-    def of(cls, options: Options) -> "Recipe":
+    def of(cls, options: LoaderOptions) -> "Recipe":
         size = (options.batch_sampler.batch_size if options.is_stream else 1) if options.is_batched else None
         return cls(options.dataset, options.collate, size, options.drop_last, options.share)
 
@@ -37,6 +40,21 @@ class StreamEnded(Exception):
 def positions_of(seed: Seed, share: tuple[int, int]) -> SampleOrder:
     """What `sample_rng` and random conversions are keyed by. Its rows mean nothing."""
     return SampleOrder(0, *share, seed=seed.base, epoch=seed.passes)
+
+
+def _take(recipe: Recipe, order: SampleOrder, stream: Iterator[Any], number: int) -> list[Any]:
+    size, samples, detach = recipe.batch_size or 1, list[Any](), Detaching(False).detacher().detach_last
+    with SampleScope(order) as scope:
+        try:
+            for scope.step in range(number * size, (number + 1) * size):
+                if samples:
+                    detach(samples)
+                samples.append(next(stream))
+        except StopIteration:
+            return [] if recipe.drop_last else samples
+        except Exception as error:  # as in PyTorch, it takes one batch's place, and the stream may go on
+            return [Unreadable(error)] * size
+    return samples
 
 
 class BatchFetcher:
@@ -54,19 +72,19 @@ class BatchFetcher:
             restore_own_state(recipe.dataset, place.mark)
             return
         self._stream = Resumable("dataset", recipe.dataset, None, HOW_TO_START_AGAIN)
-        self._has_ended = False
-        with SampleScope(self._order):
-            self._chunks = self._stream.read(self._take, place.mark, place.batches)
+        reading = Reading(self._stream, recipe.batch_size or 1, place.mark, place.batches, None)
+        with SampleScope(self._order):  # a dataset may keep one generator for all its epochs
+            self._chunks = reading.chunks(partial(_take, recipe, self._order), closes=False)
         self._to_skip = 0 if self._stream.is_restored_by(place.mark) else place.batches
 
     def catch_up(self) -> None:
         """Read a stream through to its place. `collate_fn` runs too, as it may share a generator."""
         while self._is_stream and self._to_skip:
             self._to_skip -= 1
-            try:
-                self._next_of_stream()
-            except StreamEnded:
+            if (chunk := next(self._chunks, None)) is None:
                 return
+            with suppress(Exception):  # which was raised in its batch's place before the state was saved
+                self._collate_chunk(*chunk)
 
     def fetch(self, task: Task) -> Any:
         if self._is_stream:
@@ -104,26 +122,17 @@ class BatchFetcher:
             samples.append(dataset[key])
         return samples
 
-    def _take(self, stream: Iterator[Any], number: int) -> list[Any]:
-        size, samples = self._recipe.batch_size or 1, list[Any]()
-        with SampleScope(self._order) as scope:
-            try:
-                for scope.step in () if self._has_ended else range(number * size, (number + 1) * size):
-                    if samples:
-                        self._detach(samples)
-                    samples.append(next(stream))
-            except StopIteration:
-                self._has_ended = bool(samples)  # an iterator may start again if it is asked again
-                return [] if self._recipe.drop_last else samples
-        return samples
+    def _collate_chunk(self, number: int, samples: list[Any], mark: Mark | None) -> Any:
+        if type(samples[0]) is Unreadable:
+            raise samples[0].error
+        size = self._recipe.batch_size
+        self.mark, first = mark or {}, number * (size or 1)
+        return self._collate(samples if size else samples[0], range(first, first + (size or 1)))
 
     def _next_of_stream(self) -> Any:
-        size = self._recipe.batch_size
         if (chunk := next(self._chunks, None)) is not None:
-            number, samples, mark = chunk
-            self.mark, first = mark or {}, number * (size or 1)
             try:
-                return self._collate(samples if size else samples[0], range(first, first + (size or 1)))
+                return self._collate_chunk(*chunk)
             except StopIteration:  # as in PyTorch, it ends this worker's copy and not the others
                 self._chunks.close()
         self.mark = self._stream.mark()

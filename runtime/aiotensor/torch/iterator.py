@@ -17,8 +17,8 @@ from aiotensor.interop import torch_internals
 from aiotensor.pipeline.receipts import Receipts
 from aiotensor.threads import ThreadPool
 from aiotensor.torch.epoch import LoaderPass, PersistentWorkers
-from aiotensor.torch.feeds.base import Outcome
-from aiotensor.torch.options import Options
+from aiotensor.torch.feeds.base import Delivery
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.placement import on_current_stream
 from aiotensor.torch.resume import Bookmark
 
@@ -35,7 +35,7 @@ class BatchIterator(torch_internals.LoaderIterator):
         self._crew = PersistentWorkers()
         self._owner = os.getpid()
         self._thread: ThreadPool | None = None  # on which `async for` waits
-        self._fetching: Future[Outcome | None] | None = None  # it outlasts a wait that is cancelled
+        self._fetching: Future[Delivery | None] | None = None  # it outlasts a wait that is cancelled
         self._is_awaited = False
         if loader.pin_memory and loader.pin_memory_device:
             warnings.warn("pin_memory_device is deprecated, and the current device is used", stacklevel=2)
@@ -54,7 +54,7 @@ class BatchIterator(torch_internals.LoaderIterator):
             self._epoch.close()
         self._given = 0
         self._promised: int | None = torch_internals.reported_length(loader)
-        self._epoch = LoaderPass(Options.of(loader), self._bookmark, self._crew)
+        self._epoch = LoaderPass(LoaderOptions.of(loader), self._bookmark, self._crew)
         self._is_stopped = False
 
     def _receipts(self) -> Receipts:

@@ -11,7 +11,7 @@ from aiotensor.runtime import Runtime
 from aiotensor.torch.columns import as_dataset
 from aiotensor.torch.convert import ConvertingCollate
 from aiotensor.torch.iterator import BatchIterator
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.resume import Bookmark
 
 Sample = TypeVar("Sample", covariant=True)
@@ -101,10 +101,8 @@ class DataLoader(LoaderHooks, torch.utils.data.DataLoader[Sample]):
             Conversions("DataLoader", value)
         # Accelerate builds a loader of its own from PyTorch's attributes. Inside `collate_fn`, the
         # conversions go along.
-        if (
-            name == "collate_fn"
-            and (conversions := Conversions("DataLoader", vars(self).get("convert"))).chains
-        ):
+        conversions = Conversions("DataLoader", vars(self).get("convert") if name == "collate_fn" else None)
+        if conversions.chains:
             value = ConvertingCollate(value, conversions)
         super().__setattr__(name, value)
 
@@ -129,7 +127,7 @@ class DataLoader(LoaderHooks, torch.utils.data.DataLoader[Sample]):
         Raises:
             RuntimeError: Two loops are under way. Ask the iterator instead, which has this method too.
         """
-        return self._bookmark.save(Options.of(self))
+        return self._bookmark.save(LoaderOptions.of(self))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next loop give the rest of the epoch in which `state` was taken.
@@ -143,5 +141,5 @@ class DataLoader(LoaderHooks, torch.utils.data.DataLoader[Sample]):
             ValueError: The state is damaged, or was taken in mid-epoch from a loader with other data or
                 arguments. Nothing is changed.
         """
-        self._bookmark.load(Options.of(self), state)
+        self._bookmark.load(LoaderOptions.of(self), state)
         self._drop_persistent_iterator()  # its workers start again, with the saved seed

@@ -14,7 +14,7 @@ from aiotensor.dtypes import Array, as_dtype
 from aiotensor.interop import imports, torch_internals
 from aiotensor.torch.columns import ColumnDataset
 from aiotensor.torch.convert import ConvertingCollate
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 
 
 class RowMap(NamedTuple):
@@ -102,28 +102,21 @@ def _row_map_of(dataset: Any) -> RowMap | None:
     elif _reads_as(dataset, ConcatDataset):
         parts = [part for part in map(_row_map_of, dataset.datasets) if part and part.has_tensors]
         kinds = {tuple((t.dtype, t.shape[1:]) for t in part.leaves[0].tensors) for part in parts}
-        if (
-            len(kinds) == 1
-            and np.cumsum([part.length for part in parts]).tolist() == dataset.cumulative_sizes
-        ):
+        ends = np.cumsum([part.length for part in parts]).tolist()
+        if len(kinds) == 1 and ends == dataset.cumulative_sizes:
             return _concatenate(parts)
     return None
 
 
-def native_rows(options: Options) -> RowMap | None:
+def native_rows(options: LoaderOptions) -> RowMap | None:
     """None if user code has a say in the batches."""
     collate = options.collate.collate if isinstance(options.collate, ConvertingCollate) else options.collate
-    if (
-        not options.is_batched
-        or collate is not default_collate
-        or not (row_map := _row_map_of(options.dataset))
-    ):
-        return None
-    if row_map.has_tensors:
-        is_default = (
+    row_map = _row_map_of(options.dataset) if options.is_batched and collate is default_collate else None
+    if row_map and row_map.has_tensors:
+        is_usual = (
             torch_internals.collates_tensors_as_usual() and tuple not in torch_internals.collate_functions
         )
         # A `worker_init_fn` may change its worker's copy of the dataset.
-        if not is_default or (options.num_workers and options.worker_init):
+        if not is_usual or (options.num_workers and options.worker_init):
             return None
     return row_map

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import BatchSampler, IterableDataset
 
 from aiotensor.data.generators import Generators
+from aiotensor.data.resuming import has_own_state
 from aiotensor.data.samplers import Share, sampler_share, unwrap
 from aiotensor.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Options:
+class LoaderOptions:
     """An iterator keeps this and not the loader. A cycle would keep persistent workers alive after both."""
 
     dataset: Any
@@ -70,6 +71,14 @@ class Options:
     def samplers(self) -> list[Any]:
         """The index sampler and those that it wraps, outermost first."""
         return unwrap(self.index_sampler)
+
+    @property
+    def stateful_sampler(self) -> Any:
+        """The one whose own state says where a pass is, or None. Other wrappers may read ahead of theirs."""
+        sampler = (
+            self.batch_sampler.sampler if type(self.batch_sampler) is BatchSampler else self.index_sampler
+        )
+        return sampler if has_own_state(sampler) else None
 
     @property
     def share(self) -> Share:

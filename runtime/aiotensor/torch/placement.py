@@ -11,7 +11,7 @@ from aiotensor.interop.torch_internals import pinned
 from aiotensor.runtime import Runtime
 from aiotensor.tensor import Tensor
 from aiotensor.torch.native import can_import
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.trees import map_leaves
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ def _accelerator() -> Any:
 class Placement:
     """Calling it blocks, on any thread."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LoaderOptions) -> None:
         runtime = options.runtime
         self._runtime = None if runtime is None or runtime.device == "cpu" else runtime
         self._pin_device: tuple[Any, int] | None = None

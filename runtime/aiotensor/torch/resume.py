@@ -1,5 +1,6 @@
 """A loader's saved state: how far a pass has come, and what it takes to draw that pass's order again."""
 
+import threading
 import zlib
 from collections.abc import Mapping
 from copy import deepcopy
@@ -11,11 +12,11 @@ import numpy as np
 from aiotensor.arguments import as_integer
 from aiotensor.data.generators import Snapshot, decode, encode
 from aiotensor.data.position import Loop, Place, Position
-from aiotensor.data.resuming import Mark, has_own_state
+from aiotensor.data.resuming import Mark, has_own_state, restore_own_state
 from aiotensor.data.samplers import process_share
 from aiotensor.data.sources.base import length_of
 from aiotensor.torch.announced import AnnouncedEpoch
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 
 VERSION = 1
 HOW_TO_START_AGAIN = 'set state["pass"] = None'
@@ -58,7 +59,12 @@ class Progress:
     last_keys: Any = None  # the last that were drawn
     epoch: int | None = None  # as announced
 
-    def count(self, number: int) -> None:
+    def count(self, number: int, worker: int, mark: Mark | None) -> None:
+        if mark:
+            self.marks[worker] = mark
+        if self.by_worker:  # a stream's batches have no numbers but those of their delivery
+            self.by_worker[worker] += 1
+            number = self.batch
         self.later.add(number)
         while self.batch in self.later:
             self.later.remove(self.batch)
@@ -75,17 +81,17 @@ class Progress:
             return self.batch % workers if self.marks else 0
         return len(self.by_worker) - self.by_worker[::-1].index(max(self.by_worker))
 
-    def has_delivered(self, number: int) -> bool:
-        return number < self.batch or number in self.later
+    def sampler_at_rest(self) -> Mark:
+        """The sampler's own state for the next pass, once it has ended."""
+        return next((mark for mark in self.sampler_marks.values() if mark["has_ended"]), {})
 
-
-def checksum(keys: Any) -> int | None:
-    """Of a batch's keys, if they are integers or text."""
-    try:
-        array = np.asarray(keys)
-    except (TypeError, ValueError):
-        return None
-    return zlib.crc32(repr(array.tolist()).encode()) if array.dtype.kind in "iuSU" else None
+    def checksum(self) -> int | None:
+        """Of the last keys, if they are integers or text."""
+        try:
+            array = np.asarray(self.last_keys)
+        except (TypeError, ValueError):
+            return None
+        return zlib.crc32(repr(array.tolist()).encode()) if array.dtype.kind in "iuSU" else None
 
 
 class Restored(NamedTuple):
@@ -98,11 +104,12 @@ class Restored(NamedTuple):
     state: dict[str, Any]
 
 
-def _configuration(options: Options) -> dict[str, Any]:
+def _configuration(options: LoaderOptions) -> dict[str, Any]:
     """What must stay the same for a place in a pass to mean the same."""
+    size = getattr(options.batch_sampler, "batch_size", None)
     return {
         "samples": length_of(options.dataset),
-        "batch_size": _plain(getattr(options.batch_sampler, "batch_size", None)),
+        "batch_size": int(size) if isinstance(size, int | np.integer) else None,
         "drop_last": options.drop_last,
         "samplers": [type(sampler).__name__ for sampler in options.samplers],
         "world_size": options.share[1],
@@ -111,11 +118,7 @@ def _configuration(options: Options) -> dict[str, Any]:
     }
 
 
-def _plain(value: Any) -> int | None:
-    return int(value) if isinstance(value, int | np.integer) else None
-
-
-def _rank(options: Options) -> list[int]:
+def _rank(options: LoaderOptions) -> list[int]:
     return [options.share[0], process_share()[0]]
 
 
@@ -161,6 +164,8 @@ class Bookmark:
         self.position.go_to(Place(0, mark=restored))
         self.seed: Seed | None = None  # of the last pass to begin
         self.at_rest: list[WorkerPlace] = []
+        self.sampler_at_rest: Mark = {}
+        self.lock = threading.RLock()  # behind a pipeline, another thread draws while a state is taken
 
     @property
     def restored(self) -> Restored | None:
@@ -170,11 +175,15 @@ class Bookmark:
     def __reduce__(self) -> tuple[type[Self], tuple[Restored | None]]:
         return type(self), (self.restored,)  # a copy of the loader has no loop under way
 
-    def save(self, options: Options, loop: Loop | None = None) -> dict[str, Any]:
+    def save(self, options: LoaderOptions, loop: Loop | None = None) -> dict[str, Any]:
         """The state of `loop`, or else the loader's."""
         (place := self.position.place if loop is None else loop.place).check_exact()
         if isinstance(progress := place.mark, Restored):
             return deepcopy(progress.state)
+        with self.lock:
+            return self._state(options, progress)
+
+    def _state(self, options: LoaderOptions, progress: Progress | None) -> dict[str, Any]:
         announced = AnnouncedEpoch(options)
         state: dict[str, Any] = {
             "version": VERSION,
@@ -185,6 +194,9 @@ class Bookmark:
         }
         if self.at_rest:
             state["at_rest"] = [[deepcopy(place.mark), encode(place.generators)] for place in self.at_rest]
+            state["rank"] = _rank(options)
+        if sampler := progress.sampler_at_rest() if progress and progress.batch else self.sampler_at_rest:
+            state["sampler"] = deepcopy(sampler)
         if progress is None or progress.epoch != announced.get():
             return state
         is_complete = not options.is_stream and progress.batch == length_of(options.index_sampler)
@@ -199,7 +211,7 @@ class Bookmark:
             "is_complete": is_complete,
             "loader": _configuration(options),
             "rank": _rank(options),
-            "checksum": checksum(progress.last_keys),
+            "checksum": progress.checksum(),
             "inherited_seed": _of_seed(progress.inherited),
             "has_workers": progress.has_workers,
             "at_start": encode(progress.at_start),
@@ -211,7 +223,7 @@ class Bookmark:
             state["pass"]["sampler"] = deepcopy(progress.sampler_marks[progress.batch])
         return state
 
-    def load(self, options: Options, state: Any) -> None:
+    def load(self, options: LoaderOptions, state: Any) -> None:
         if not isinstance(state, Mapping):
             raise TypeError(f"load_state_dict: needs what state_dict() gave, got {type(state).__name__}")
         if state.get("version") != VERSION or "pass" not in state:
@@ -225,15 +237,23 @@ class Bookmark:
             seed, own = _as_seed(state["seed"]), decode(state["generators"])
             at_rest = [WorkerPlace(0, dict(mark), decode(its)) for mark, its in state.get("at_rest", ())]
             progress, expected, differences = None, None, []
+            # One rank may save for all. Their streams differ, so the others read theirs through.
+            is_ours = list((saved or state).get("rank", _rank(options))) == _rank(options)
+            at_rest = at_rest if is_ours or not options.is_stream else []
             with generators.preserved():  # to see that they take these states
                 generators.restore(own)
                 if saved is not None:
                     progress = _as_progress(saved, epoch)
                     for snapshot in (progress.at_start, progress.at_first_draw or {}, *progress.in_workers):
                         generators.restore(snapshot)
-                    expected = saved["checksum"] if list(saved["rank"]) == _rank(options) else None
-                    differences = _differences(saved["loader"], _configuration(options))
-                    differences += [f"it has no {name}" for name in generators.missing_from(own)]
+                    expected = saved["checksum"] if is_ours else None
+                    progress.marks = progress.marks if is_ours or not options.is_stream else {}
+                    differences = [
+                        f"{key} is {saved['loader'][key]!r} there and {value!r} here"
+                        for key, value in _configuration(options).items()
+                        if saved["loader"][key] != value
+                    ]
+                    differences += [f"it has no {name}" for name in own.keys() - generators.snapshot()]
             if differences and saved["is_complete"]:
                 progress, differences = None, []  # the next epoch may have any arguments
         except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -243,14 +263,8 @@ class Bookmark:
                 f"load_state_dict: the state was taken in mid-epoch from another loader: "
                 f"{'; '.join(differences)}. To start a new epoch instead, {HOW_TO_START_AGAIN}"
             )
+        self.sampler_at_rest = deepcopy(state.get("sampler", {}))
+        restore_own_state(options.stateful_sampler, self.sampler_at_rest)
         generators.restore(own)
         AnnouncedEpoch(options).restore(epoch)
         self.position.go_to(Place(0, mark=Restored(seed, progress, at_rest, expected, deepcopy(dict(state)))))
-
-
-def _differences(saved: Mapping[str, Any], present: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key} is {saved[key]!r} there and {value!r} here"
-        for key, value in present.items()
-        if saved[key] != value
-    ]

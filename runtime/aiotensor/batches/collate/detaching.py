@@ -77,11 +77,8 @@ class Detaching:
 
     def _detach_tensor(self, tensor: Any, is_shared: bool, in_list: bool) -> Any:
         try:
-            if (
-                self._unpacks
-                and not in_list
-                and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None
-            ):
+            becomes_array = self._unpacks and not in_list
+            if becomes_array and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None:
                 return copy
             is_large = tensor.nbytes > _SMALL
         except (BufferError, RuntimeError):  # it is sparse or nested, or has no memory

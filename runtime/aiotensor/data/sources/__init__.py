@@ -58,8 +58,7 @@ def _check_keys(source: Mapping[Any, Any]) -> None:
         if len(shapes) == 1 and not any(is_path(value) or isinstance(value, Column) for value in values):
             raise ValueError(
                 f"DataLoader: the source is a mapping with the keys 0 to {len(values) - 1}. If its values "
-                "are "
-                "samples, pass list(source.values()); if they are columns, name them: {'x': X, 'y': y}"
+                "are samples, pass list(source.values()); if they are columns, name them: {'x': X, 'y': y}"
             )
 
 

@@ -13,7 +13,7 @@ from aiotensor.batches.maker import BatchMaker, BatchSettings
 from aiotensor.data.drivers import Supply
 from aiotensor.data.order import IndexRange, Keys, Sampling
 from aiotensor.data.position import Place
-from aiotensor.data.resuming import Mark, Resumable, has_own_state, restore_own_state, spent
+from aiotensor.data.resuming import Mark, Reading, Resumable, has_own_state, restore_own_state, spent
 from aiotensor.data.samplers import Share, process_share, sampler_share, unwrap
 from aiotensor.pipeline import Pipeline
 from aiotensor.pipeline.stages.source import InPlace
@@ -197,7 +197,8 @@ class IndexedSource(SampleSource):
             joint = head[start : start + size]
             return joint + list(itertools.islice(indices, size - len(joint)))
 
-        with closing(self.resumables["sampler"].read(take, saved, first, settings.own_rank)) as chunks:
+        reading = Reading(self.resumables["sampler"], sampling.joint_size, saved, first, settings.own_rank)
+        with closing(reading.chunks(take)) as chunks:
             for number, joint, mark in chunks:
                 if mark is not None and (keys := sampling.share(joint)):
                     spares = spares_among(head[:], number, len(keys)) if keeps_steps else None

@@ -94,24 +94,20 @@ class DatasetSource(IndexedSource):
                 pieces.marks = (pieces.marks or {}) | {"dataset": own_state(self.data)}
             return pieces, piece, fetched
 
-        def fetch_spares(steps: range, spares: Iterator[list[Any]]) -> Iterator[FetchResult]:
-            for keys in spares:
-                fetching = fetcher.fetch(order, keys, steps, queue.is_closed)
-                if self.is_async:
-                    yield asyncio.run_coroutine_threadsafe(fetching, loops[0]).result()
-                    continue
-                with self._calls:
-                    fetched = run_now(fetching)
-                yield fetched
+        def fetch_spare(steps: range, keys: list[Any]) -> FetchResult:
+            fetching = fetcher.fetch(order, keys, steps, queue.is_closed)
+            if self.is_async:
+                return asyncio.run_coroutine_threadsafe(fetching, loops[0]).result()
+            with self._calls:
+                return run_now(fetching)
 
         def collate(work: tuple[_Pieces, int, FetchResult]) -> PendingBatch | None:
             # Whichever piece ends last fills the batch. Results leave in order, so the last piece yields it.
             pieces, piece, fetched = work
             if (whole := pieces.add(piece, fetched)) is not None:
-                spares = (
-                    None if pieces.picks.spares is None else fetch_spares(pieces.steps, pieces.picks.spares)
-                )
-                collator.offer(pieces.batch, whole, pieces.marks, spares)
+                spares = pieces.picks.spares
+                others = None if spares is None else (fetch_spare(pieces.steps, keys) for keys in spares)
+                collator.offer(pieces.batch, whole, pieces.marks, others)
             return pieces.batch if piece == pieces.count - 1 else None
 
         def fetch_and_collate(work: tuple[_Pieces, int]) -> PendingBatch | None:

@@ -1,7 +1,7 @@
 """A source that is a plain or async iterable, here called a stream. Every rank reads all of it."""
 
 import threading
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, Iterable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -9,10 +9,10 @@ from aiotensor._native.loader.order import SampleOrder
 from aiotensor._native.loader.queue import PendingBatch
 from aiotensor.batches.collate.collator import Collator, FetchResult
 from aiotensor.batches.collate.detaching import Detaching
-from aiotensor.batches.maker import BatchMaker
+from aiotensor.batches.maker import BatchMaker, run_now
 from aiotensor.data.drivers import Supply
 from aiotensor.data.randomness import SampleScope
-from aiotensor.data.resuming import Chunk, Resumable
+from aiotensor.data.resuming import Chunk, Reading, Resumable
 from aiotensor.data.sources.base import Marks, SampleSource, Settings, without_threads
 from aiotensor.errors import ClosedError, add_note
 from aiotensor.pipeline import Pipeline
@@ -39,43 +39,23 @@ class StreamSource(SampleSource):
         settings, sampling, queue = self.settings, self.settings.sampling, maker.queue
         order = SampleOrder(0, seed=sampling.seed, epoch=epoch)  # its steps are positions in the stream
         collator = Collator(maker, order, settings.collate, self._detaching)
-        stream, size = self.resumables["dataset"], sampling.joint_size
-        place = saved.get("dataset", {}), first, settings.own_rank
-        detach = self._detaching.detacher().detach_last
-        has_ended = False  # in a short batch. An iterator may start again if it is asked again
+        size, detach, is_async = sampling.joint_size, self._detaching.detacher().detach_last, self.is_async
+        place = self.resumables["dataset"], size, saved.get("dataset", {}), first, settings.own_rank
 
-        # These two take the batches of all ranks together. They give no short batch before an error.
-
-        def take(samples: Iterator[Any], number: int) -> list[Any]:
-            nonlocal has_ended
+        async def take(samples: Any, number: int) -> list[Any]:
+            """The batches of all ranks together. For a plain stream it never suspends."""
             joint: list[Any] = []
             with SampleScope(order) as scope:
                 try:
-                    for scope.step in () if has_ended else range(number * size, (number + 1) * size):
-                        joint.append(next(samples))
+                    for scope.step in range(number * size, (number + 1) * size):
+                        joint.append(await anext(samples) if is_async else next(samples))
                         detach(joint)
                         if queue.closed:
                             raise ClosedError("DataLoader: the epoch has ended")
-                except StopIteration:
-                    has_ended = bool(joint)
                 except Exception as error:
-                    add_note(error, f"while loading sample {scope.step}")
-                    raise
-            return joint
-
-        async def take_async(samples: AsyncIterator[Any], number: int) -> list[Any]:
-            nonlocal has_ended
-            joint: list[Any] = []
-            with SampleScope(order) as scope:
-                try:
-                    for scope.step in () if has_ended else range(number * size, (number + 1) * size):
-                        joint.append(await anext(samples))
-                        detach(joint)
-                except StopAsyncIteration:
-                    has_ended = bool(joint)
-                except Exception as error:
-                    add_note(error, f"while loading sample {scope.step}")
-                    raise
+                    if not isinstance(error, StopAsyncIteration if is_async else StopIteration):
+                        add_note(error, f"while loading sample {scope.step}")
+                        raise
             return joint
 
         def collate(chunk: Chunk) -> PendingBatch | None:
@@ -88,7 +68,9 @@ class StreamSource(SampleSource):
             )
 
         def read_and_collate() -> Iterator[PendingBatch | None]:
-            with closing(stream.read(take, *place)) as chunks:
+            with self._reading:
+                chunks = Reading(*place).chunks(lambda *where: run_now(take(*where)))
+            with closing(chunks):
                 while True:
                     with self._reading:
                         chunk = next(chunks, None)
@@ -96,8 +78,8 @@ class StreamSource(SampleSource):
                         return
                     yield collate(chunk)
 
-        if self.is_async:
-            return self._prefetched(Pipeline(stream.read_async(take_async, *place)).map(collate))
+        if is_async:
+            return self._prefetched(Pipeline(Reading(*place).chunks_async(take)).map(collate))
         if settings.concurrency == 0:
             return without_threads(queue, read_and_collate())
         return self._prefetched(Pipeline(read_and_collate()))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from aiotensor.torch.resume import WorkerPlace
 
 
-class Outcome(NamedTuple):
+class Delivery(NamedTuple):
     """A batch, or the error in its place. As in PyTorch, the pass may go on after an error."""
 
     number: int | None  # None for an error that uses up no batch, such as a timeout
@@ -18,11 +18,11 @@ class Outcome(NamedTuple):
 
 class Feed(ABC):
     @abstractmethod
-    def next(self) -> Outcome | None:
-        """Block for the next outcome. None after the last."""
+    def next(self) -> Delivery | None:
+        """Block for the next delivery. None after the last."""
 
     def at_rest(self) -> list[WorkerPlace]:
-        """Once every copy of a stream has ended: where each would begin its next pass."""
+        """After the last delivery: where each copy of the dataset would begin its next pass."""
         return []
 
     def interrupt(self) -> None:  # noqa: B027

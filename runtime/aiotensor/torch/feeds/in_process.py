@@ -1,6 +1,6 @@
 """`num_workers=0`: the dataset is called when a batch is asked for, on the thread that asks."""
 
-from aiotensor.torch.feeds.base import Feed, Outcome
+from aiotensor.torch.feeds.base import Delivery, Feed
 from aiotensor.torch.fetch import BatchFetcher, StreamEnded
 from aiotensor.torch.order import Tasks
 from aiotensor.torch.placement import Placement
@@ -12,18 +12,16 @@ class InProcessFeed(Feed):
         self._tasks = tasks
         self.fetcher = fetcher
         self._place = place
-        self._has_ended = False
 
-    def next(self) -> Outcome | None:
+    def next(self) -> Delivery | None:
         if (task := self._tasks.next()) is None:
             return None
         try:
-            return Outcome(task.number, self._place(self.fetcher.fetch(task)), mark=self.fetcher.mark)
+            return Delivery(task.number, self._place(self.fetcher.fetch(task)), mark=self.fetcher.mark)
         except StreamEnded:
-            self._has_ended = True
             return None
         except Exception as error:
-            return Outcome(task.number, error=error)
+            return Delivery(task.number, error=error)
 
     def at_rest(self) -> list[WorkerPlace]:
-        return [WorkerPlace(0, self.fetcher.mark)] if self._has_ended and self.fetcher.mark else []
+        return [WorkerPlace(0, self.fetcher.mark)] if self.fetcher.mark else []

@@ -15,10 +15,10 @@ from aiotensor.batches.rows import Samples
 from aiotensor.data.sources.columns import Columns
 from aiotensor.threads import ThreadPool
 from aiotensor.torch.convert import batch_settings
-from aiotensor.torch.feeds.base import Feed, Outcome, timed_out
+from aiotensor.torch.feeds.base import Delivery, Feed, timed_out
 from aiotensor.torch.fetch import BatchFetcher, Recipe, positions_of
 from aiotensor.torch.native import RowMap, native_rows
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.order import RowKeys, Task, Tasks
 from aiotensor.torch.placement import Placement
 from aiotensor.torch.resume import Seed, WorkerPlace
@@ -30,11 +30,16 @@ _MOST_AHEAD = 4  # batches in memory. PyTorch holds more only to keep each of it
 Read: TypeAlias = PendingBatch | Exception | None
 
 
-class _Reader:
+class _RowReader:
     """Reads the columns of one row map at any keys, and offers the batches to a maker of its own."""
 
     def __init__(self, settings: BatchSettings, row_map: RowMap, positions: SampleOrder, depth: int) -> None:
         self.columns = Columns(settings, row_map.columns(settings.engine), as_list=row_map.has_tensors)
+        if len(self.columns) != row_map.total:  # native threads would read past their end
+            raise ValueError(
+                f"DataLoader: the columns had {row_map.total} rows when their dataset was made, and now have "
+                f"{len(self.columns)}. Make a new loader"
+            )
         self.row_map = row_map
         self.addresses = row_map.addresses()
         self.maker = BatchMaker(settings, depth)
@@ -66,7 +71,9 @@ class _Reader:
 class NativeFeed(Feed):
     """With `num_workers=0` nothing is read ahead, as in PyTorch. Otherwise threads stand in for processes."""
 
-    def __init__(self, options: Options, row_map: RowMap, tasks: Tasks, seed: Seed, place: Placement) -> None:
+    def __init__(
+        self, options: LoaderOptions, row_map: RowMap, tasks: Tasks, seed: Seed, place: Placement
+    ) -> None:
         self._options = options
         self._tasks = tasks
         self._place = place
@@ -86,10 +93,9 @@ class NativeFeed(Feed):
         self._read_ahead(self._depth)
 
     def _open(self, row_map: RowMap | None) -> None:
-        self._reader = (
-            None if row_map is None else _Reader(self._settings, row_map, self._positions, self._depth)
-        )
-        if self._reader is not None:
+        self._reader: _RowReader | None = None
+        if row_map is not None:
+            self._reader = _RowReader(self._settings, row_map, self._positions, self._depth)
             self._reader.columns.begin_epoch(not isinstance(self._options.samplers[-1], SequentialSampler))
         self._reads.clear()
         self._count = 0  # of the reads, which the queue needs numbered without gaps
@@ -108,7 +114,7 @@ class NativeFeed(Feed):
                 reads.append(None if reader is None else reader.read(self._count, task))
             self._count += 1
 
-    def next(self) -> Outcome | None:
+    def next(self) -> Delivery | None:
         if not self._drawn:
             self._draw()
             if not self._drawn:
@@ -120,17 +126,17 @@ class NativeFeed(Feed):
         self._read_ahead(1)
         task = self._drawn[0]
         try:
-            outcome = Outcome(task.number, self._finish(task, self._reads[0]))
+            delivery = Delivery(task.number, self._finish(task, self._reads[0]))
         except Exception as error:
             if isinstance(error, TimeoutError) and self._options.timeout:
                 raise timed_out(self._options.timeout, f"batch {task.number}") from None
-            outcome = Outcome(task.number, error=error)
+            delivery = Delivery(task.number, error=error)
         self._drawn.popleft()
         self._reads.popleft()
         if self._depth:
             self._draw()
             self._read_ahead(self._depth)
-        return outcome
+        return delivery
 
     def _finish(self, task: Task, read: Read | Future[Read]) -> Any:
         reader, timeout = self._reader, self._options.timeout

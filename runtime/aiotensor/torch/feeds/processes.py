@@ -4,18 +4,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from aiotensor.data.generators import Snapshot
 from aiotensor.threads import ThreadPool
-from aiotensor.torch.feeds.base import Feed, Outcome, timed_out
-from aiotensor.torch.options import Options
+from aiotensor.torch.feeds.base import Delivery, Feed, timed_out
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.order import Task, Tasks
 from aiotensor.torch.placement import Placement, on_current_stream
 from aiotensor.torch.resume import Progress, WorkerPlace
-from aiotensor.torch.workers.pool import Pool, Reply
+from aiotensor.torch.workers.pool import Reply, WorkerPool
 
 
 @dataclass(slots=True)
-class _Slot:
+class _Assignment:
     """A task that a worker has been given, until the consumer has its batch."""
 
     task: Task
@@ -29,8 +28,8 @@ class ProcessFeed(Feed):
 
     def __init__(
         self,
-        options: Options,
-        pool: Pool,
+        options: LoaderOptions,
+        pool: WorkerPool,
         tasks: Tasks,
         place: Placement,
         reports_to: Progress | None,
@@ -42,14 +41,14 @@ class ProcessFeed(Feed):
         self._tasks = tasks
         self._place = place
         self._placer = ThreadPool(1, "placement") if place.is_needed else None
-        self._slots: dict[int, _Slot] = {}  # by ticket, oldest first
+        self._slots: dict[int, _Assignment] = {}  # by ticket, oldest first
         self._active = set(range(options.num_workers))  # those whose stream has not ended
         self._turn = turn
-        self._ended: dict[int, WorkerPlace] = {}
+        self._left_at: dict[int, WorkerPlace] = {}  # by worker
         self._asked: dict[int, int] = {}  # the workers that have yet to report their generators, by ticket
-        self._reported: dict[int, Snapshot] = {}
         if reports_to is not None:
             self._asked = {pool.submit(worker, None): worker for worker in range(options.num_workers)}
+            reports_to.in_workers = [{} for _ in self._asked]
         self._reports_to = reports_to
         for _ in range(options.lookahead):
             self._dispatch()
@@ -63,7 +62,7 @@ class ProcessFeed(Feed):
         if not self._options.in_order:
             worker = min(turns, key=[slot.worker for slot in self._slots.values()].count)
         self._turn = worker + 1
-        self._slots[self._pool.submit(worker, task)] = _Slot(task, worker)
+        self._slots[self._pool.submit(worker, task)] = _Assignment(task, worker)
 
     def _collect(self, timeout: float | None) -> bool:
         replies = self._pool.receive(timeout)
@@ -71,9 +70,7 @@ class ProcessFeed(Feed):
             if (slot := self._slots.get(reply.ticket)) is not None:  # or it is of an abandoned pass
                 slot.reply = reply
             elif reply.ticket in self._asked and self._reports_to is not None:
-                self._reported[self._asked.pop(reply.ticket)] = reply.open()
-                if not self._asked:
-                    self._reports_to.in_workers = [self._reported[w] for w in sorted(self._reported)]
+                self._reports_to.in_workers[self._asked.pop(reply.ticket)] = reply.open()
         return bool(replies)
 
     def _ready(self) -> int | None:
@@ -85,7 +82,7 @@ class ProcessFeed(Feed):
                 break
         return None
 
-    def next(self) -> Outcome | None:
+    def next(self) -> Delivery | None:
         while self._slots:
             while self._asked or (ticket := self._ready()) is None:
                 self._pool.check()
@@ -99,20 +96,21 @@ class ProcessFeed(Feed):
             assert slot.reply is not None
             if slot.reply.has_ended:
                 self._active.discard(slot.worker)
-                self._ended[slot.worker] = slot.reply.mark
+            if mark := slot.reply.mark:
+                self._left_at[slot.worker] = mark if slot.reply.has_ended else WorkerPlace(0, mark)
             self._dispatch()
             if not slot.reply.has_ended:
                 return self._outcome(slot, slot.reply)
         return None
 
-    def _outcome(self, slot: _Slot, reply: Reply) -> Outcome:
+    def _outcome(self, slot: _Assignment, reply: Reply) -> Delivery:
         try:
             batch = self._place(reply.open()) if slot.placed is None else slot.placed.result()
         except Exception as error:
-            return Outcome(slot.task.number, error=error, worker=slot.worker)
+            return Delivery(slot.task.number, error=error, worker=slot.worker)
         if self._placer is not None:
             self._place_next(self._placer)
-        return Outcome(slot.task.number, batch, worker=slot.worker, mark=reply.mark)
+        return Delivery(slot.task.number, batch, worker=slot.worker, mark=reply.mark)
 
     def _place_next(self, placer: ThreadPool) -> None:
         """Have the next batch pinned or uploaded while the consumer works on this one."""
@@ -123,7 +121,8 @@ class ProcessFeed(Feed):
                 slot.placed = placer.submit(on_current_stream(lambda: place(reply.open())))
 
     def at_rest(self) -> list[WorkerPlace]:
-        return [] if self._active else [self._ended[worker] for worker in sorted(self._ended)]
+        workers = range(self._options.num_workers if self._left_at else 0)
+        return [self._left_at.get(worker, WorkerPlace()) for worker in workers]
 
     def interrupt(self) -> None:
         self._pool.interrupt()

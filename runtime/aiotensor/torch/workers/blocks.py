@@ -29,7 +29,7 @@ class Parcel(NamedTuple):
     buffers: list[int]  # in the pickle's order. Views of one tensor repeat its block
 
 
-class _Loan(NamedTuple):
+class _LentBlock(NamedTuple):
     """A block that `default_collate` has stacked into."""
 
     offset: int
@@ -44,7 +44,7 @@ class Packer:
         self._arena = Arena(descriptor)
         self._lock = threading.Lock()  # a dataset may collate on threads of its own
         self._process = os.getpid()
-        self._lent: dict[int, _Loan] = {}  # by address
+        self._lent: dict[int, _LentBlock] = {}  # by address
         self._dropped: deque[int] = deque()  # the addresses of those that no tensor here stands on any more
 
     def stack(self, samples: Sequence[torch.Tensor], *, collate_fn_map: Any = None) -> Any:
@@ -66,7 +66,7 @@ class Packer:
         with self._lock:
             offset = self._arena.allocate(nbytes)
             block = self._arena.array(offset)
-        self._lent[block.ctypes.data] = _Loan(offset, nbytes, block.base)
+        self._lent[block.ctypes.data] = _LentBlock(offset, nbytes, block.base)
         weakref.finalize(block, self._dropped.append, block.ctypes.data)
         return block
 

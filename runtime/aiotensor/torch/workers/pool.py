@@ -17,7 +17,7 @@ from aiotensor.errors import ClosedError, add_note
 from aiotensor.ipc.shared_memory import create_memory
 from aiotensor.threads import GRACE
 from aiotensor.torch.fetch import Recipe
-from aiotensor.torch.options import Options
+from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.order import Task
 from aiotensor.torch.workers import forks, pickling
 from aiotensor.torch.workers.blocks import Unpacker
@@ -149,10 +149,10 @@ def _end_all(children: list[_Child], owner: int) -> None:
     forks.release_inherited()
 
 
-class Pool:
+class WorkerPool:
     """A loader's worker processes. They end when it is closed or dropped, and with this process."""
 
-    def __init__(self, options: Options, first_pass: BeginPass) -> None:
+    def __init__(self, options: LoaderOptions, first_pass: BeginPass) -> None:
         self._children: list[_Child] = []
         self._tickets = itertools.count()
         self._death: str | None = None
@@ -168,7 +168,7 @@ class Pool:
             self.close()
             raise
 
-    def can_serve(self, options: Options) -> bool:
+    def can_serve(self, options: LoaderOptions) -> bool:
         """Whether the workers are all there for another pass."""
         is_whole = len(self._children) == options.num_workers and not any(c.is_gone for c in self._children)
         return is_whole and not self._is_interrupted and os.getpid() == self._owner

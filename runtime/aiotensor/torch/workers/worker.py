@@ -82,7 +82,7 @@ def _seed_generators(seed: Seed, number: int) -> None:
     np.random.seed(np.random.SeedSequence([number, low, high, 0]).generate_state(4))
 
 
-class _Worker:
+class _WorkerState:
     def __init__(self, setup: Setup, packer: Packer) -> None:
         self._setup = setup
         self._packer = packer
@@ -99,18 +99,11 @@ class _Worker:
         try:
             if setup.init is not None:
                 setup.init(number)
-            self._is_set_up = True
-            self._open(setup.first_pass)
         except Exception:
             self._failure = self._caught()
-
-    def _open(self, message: BeginPass) -> None:
-        recipe, place = self._setup.recipe, message.places[self._setup.worker[0]]
-        if isinstance(recipe.dataset, IterableDataset):
-            generators = Generators({"dataset": recipe.dataset})
-            generators.restore(place.generators)
-            self._at_start = generators.snapshot()
-        self._fetcher, self._failure = BatchFetcher(recipe, message.seed, place, self._setup.worker), None
+        else:
+            self._is_set_up = True
+            self.begin_pass(setup.first_pass)
 
     def _caught(self) -> WorkerFailure:
         error = torch_internals.wrap_exception(f"in DataLoader worker process {self._setup.worker[0]}")
@@ -123,8 +116,13 @@ class _Worker:
     def begin_pass(self, message: BeginPass) -> None:
         if not self._is_set_up:
             return
+        recipe, place = self._setup.recipe, message.places[self._setup.worker[0]]
         try:
-            self._open(message)
+            if isinstance(recipe.dataset, IterableDataset):
+                generators = Generators({"dataset": recipe.dataset})
+                generators.restore(place.generators)
+                self._at_start = generators.snapshot()
+            self._fetcher, self._failure = BatchFetcher(recipe, message.seed, place, self._setup.worker), None
         except Exception:
             self._failure = self._caught()
 
@@ -155,7 +153,7 @@ def serve(setup: Setup, link: socket.socket, lifeline: socket.socket) -> None:
         # A program that the dataset starts must not keep them, or this process's death would go unseen.
         for descriptor in (link.fileno(), lifeline.fileno(), descriptors[0]):
             os.set_inheritable(descriptor, False)
-        state = _Worker(setup, Packer(descriptors[0]))
+        state = _WorkerState(setup, Packer(descriptors[0]))
         while True:
             message = pickle.loads(_read(link, *LENGTH.unpack(_read(link, LENGTH.size))))
             if isinstance(message, BeginPass):
