@@ -309,6 +309,12 @@ async def measure() -> list[Row]:
             options = {"convert": {"image": conversion}, "framework": "torch"}
             return at.DataLoader(rt, source, batch, shuffle=True, **options)
 
+        async def recipe_row(work: str, ours: at.Image, peer: Callable[..., Any], target: float) -> Row:
+            half = list(paths)[: COUNT // 2]
+            source = {"image": at.Files(half), "label": np.arange(len(half))}
+            contenders = loader(source, BATCH, ours), PeerFolder(half, peer)
+            return await compare(work, *contenders, BATCH, 224, target, f"half of {note}")
+
         from_folder = loader(folder, BATCH, IMAGENET)
         from_shards = loader({"image": shards["jpg"], "label": shards["cls"]}, BATCH, IMAGENET)
         from_array = loader({"image": small, "label": np.arange(SMALL_COUNT)}, SMALL_BATCH, CIFAR)
@@ -317,15 +323,8 @@ async def measure() -> list[Row]:
         return [
             await compare(f"{imagenet} a folder", from_folder, PeerFolder(paths), BATCH, 224, 2.5, note),
             await compare(f"{imagenet} tar shards", from_shards, PeerShards(tars), BATCH, 224, 2.5, note),
-            *[
-                await compare(
-                    work, loader(folder, BATCH, ours), PeerFolder(paths, peer), BATCH, 224, goal, note
-                )
-                for work, ours, peer, goal in [
-                    ("Bicubic crops with TrivialAugment", TRIVIAL, trivial_recipe, 2.5),
-                    ("Two SimCLR views, with jitter, gray and blur", SIMCLR, simclr_recipe, 3),
-                ]
-            ],
+            await recipe_row("Bicubic crops with TrivialAugment", TRIVIAL, trivial_recipe, 2.5),
+            await recipe_row("Two SimCLR views, with jitter, gray and blur", SIMCLR, simclr_recipe, 3),
             await compare(
                 cifar, from_array, PeerArrays(small), SMALL_BATCH, 32, 30, "from a uint8 HWC array"
             ),
