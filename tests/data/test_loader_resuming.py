@@ -315,3 +315,38 @@ class Plainly:
 
     def __iter__(self):
         return iter(self.loader)
+
+
+def test_a_rank_with_a_batch_fewer_resumes_in_the_same_epoch_as_the_others(cpu):
+    ranks = [ours(cpu, np.arange(9), 2, rank=rank, world_size=2, uneven="keep") for rank in range(2)]
+    rows(ranks[0], 2)
+    state = ranks[0].state_dict()
+    for loader in ranks:
+        loader.load_state_dict(state)
+    assert [(loader.epoch, rows(loader), loader.epoch) for loader in ranks] == [(0, [8], 1), (0, [], 1)]
+
+
+async def test_a_look_has_stopped_drawing_before_the_next_loop_begins(cpu):
+    is_held, may_draw = threading.Event(), threading.Event()
+
+    class Drawing:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def __iter__(self):
+            for step in range(4):
+                if step == 1 and not is_held.is_set():
+                    is_held.set()
+                    may_draw.wait()
+                yield int(self.rng.integers(1000))
+
+    loader = ours(cpu, np.arange(1000), 1, sampler=Drawing())
+    look = aiter(loader)
+    await anext(look)
+    await asyncio.to_thread(is_held.wait)
+    del look
+    batches = aiter(loader)
+    first = asyncio.ensure_future(anext(batches))
+    await asyncio.sleep(0)
+    may_draw.set()
+    assert rows([await first] + [batch async for batch in batches]) == list(Drawing())

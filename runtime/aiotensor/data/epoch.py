@@ -12,6 +12,7 @@ from aiotensor.batches.maker import BatchMaker
 from aiotensor.cancellation import finish_if_cancelled
 from aiotensor.data.drivers import Driver
 from aiotensor.data.position import Loop
+from aiotensor.data.resuming import has_own_state
 from aiotensor.pipeline.receipts import Receipts
 from aiotensor.threads import GRACE
 
@@ -62,9 +63,7 @@ class Epoch:
                     return result
         except Exception:
             self.loop.leave(has_failed=True)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(GRACE):
-                    await self.aclose()
+            await self.aclose_briefly()
             raise
         finally:
             self._is_awaited = False
@@ -104,6 +103,15 @@ class Epoch:
         await self._driver.wait_closed()
         for event in self._queue.unfinished():
             await asyncio.shield(event)
+
+    async def aclose_briefly(self) -> None:
+        """`aclose`, but a call of the user's that is stuck is not waited for."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(GRACE):
+                await self.aclose()
+
+    def is_ending(self) -> bool:
+        return self._queue.closed and self._driver.is_running()
 
     def is_over(self) -> bool:
         return self._queue.closed and not self._queue.unfinished() and not self._driver.is_running()
@@ -145,9 +153,15 @@ class AsyncBatches(_Iterator):
 
     async def __anext__(self) -> Any:
         """The next batch. Cancelling loses none."""
-        if (epoch := self._epoch or self._begin(True)) is None:
-            raise StopAsyncIteration
         try:
+            # The thread of a loop that was left may still be moving the sampler or the dataset on.
+            if self._epoch is None and (
+                (source := self._loader._source).resumables or has_own_state(source.data)
+            ):
+                for earlier in filter(Epoch.is_ending, self._loader._epochs):
+                    await earlier.aclose_briefly()
+            if (epoch := self._epoch or self._begin(True)) is None:
+                raise StopAsyncIteration
             return await epoch.next_batch()
         finally:
             del self  # a cancelled task keeps its traceback, which would keep the epoch running

@@ -7,6 +7,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from aiotensor.arguments import as_integer
@@ -294,9 +295,10 @@ class DataLoader:
         self._source.restore(marks)
         place, self._completed = Place(epoch, batch, marks), None
         if batches is not None and 0 < batch >= batches:
-            # The next loop is the next epoch, unless `set_epoch` asks for the empty rest of this one.
             self._announce(epoch)
             self._source.skip_epoch(batch, marks)
+        if batches is not None and 0 < batch >= replace(self._settings.sampling, rank=0).batches(length or 0):
+            # On all ranks the next loop is the next epoch, unless `set_epoch` asks for the rest of this one.
             place, self._completed, following = Place(following), Place(epoch, batches, marks), following + 1
         self._position.go_to(place, following)
         self._restored = place
