@@ -169,7 +169,7 @@ async def test_a_cancelled_wait_loses_no_batch(limited):
 
 async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path):
     def counts():
-        return len(os.listdir("/dev/fd")), threading.active_count(), len(asyncio.all_tasks())
+        return np.array([len(os.listdir("/dev/fd")), threading.active_count(), len(asyncio.all_tasks())])
 
     async with at.DataLoader(rt, {"x": saved(tmp_path / "x.npy", images(100))}, 10, shuffle=True) as loader:
         gate = rt.event()  # the loop's one descriptor is made at its first real wait
@@ -181,7 +181,7 @@ async def test_breaking_out_of_many_epochs_leaves_nothing_behind(rt, tmp_path):
                 break
         assert len(loader._epochs) < 100
     del _
-    assert counts() == before
+    assert (counts() <= before).all()  # idle threads of earlier tests may have ended
     assert rt.stats().host.in_use == rt.stats().device.in_use == rt.stats().pending == 0
     with pytest.raises(at.ClosedError):
         aiter(loader)

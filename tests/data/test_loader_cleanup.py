@@ -64,7 +64,8 @@ def descriptors():
 def workers():
     tasks = asyncio.all_tasks() if asyncio._get_running_loop() else []
     names = [thread.name for thread in threading.enumerate()] + [task.get_name() for task in tasks]
-    return [name for name in names if name.startswith("aiotensor ") and name != "aiotensor helper"]
+    shared = [f"aiotensor {name}" for name in ("helper", "files", "download", "fetch", "jax fence")]
+    return [name for name in names if name.startswith("aiotensor ") and name not in shared]
 
 
 def held(rt):

@@ -195,7 +195,8 @@ def test_normalising_is_one_float32_multiply_and_one_add(rt, shape, axis, target
     gain, bias = (x.reshape(spread).astype("float32") for x in (0.25 / std, -mean / std))
     convert = at.Convert(target, scale=0.25, mean=mean, std=std, axis=axis)
     for source in ("uint8", "int8", "uint16", "int16", "float16", "float32"):
-        samples = rng.integers(-300, 300, (5, *shape)).astype(source)
+        least, most = (0, 40_000) if source == "uint16" else (-300, 300)  # the results must fit in float16
+        samples = rng.integers(least, most, (5, *shape)).astype(source)
         expected = astype(samples.astype("float32") * gain + bias, target)
         assert_same_bits(load(rt, samples, convert), expected, source)
 

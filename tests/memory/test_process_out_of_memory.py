@@ -90,6 +90,7 @@ except MemoryError:
 
 MANY_OPERANDS = """
 rows = [np.ones(4, "f4")] * 100_000
+rt.stack(rows[:1]).wait()  # which imports its modules
 source, target = rt.full((len(rows), 4), 1).wait(), rt.zeros((len(rows), 4)).wait()
 index, outcomes = np.arange(len(rows))[::-1].copy(), set()
 for call in (lambda: target.copy_from(source, source_index=index), lambda: target.copy_from(rt.stack(rows))):

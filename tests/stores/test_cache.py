@@ -234,4 +234,4 @@ def test_long_work_shows_its_progress_on_a_terminal(tmp_path, web, monkeypatch, 
     web.files["/a"] = bytes(3_000_000)
     Cache("Table", tmp_path).download(as_location("Table", f"{web.url}/a?key=dummy", None)).close()
     last = screen.getvalue().rpartition("\r")[2]
-    assert last == is_shown * f"Table: downloading {web.url}/a: 3 MB of 3 (100%)\x1b[K\n"
+    assert last == is_shown * f"Table: downloading {web.url}/a: 3 of 3 MB (100%)\x1b[K\n"

@@ -29,9 +29,11 @@ class ProgressLine:
     def _draw(self, end: str = "") -> None:
         self._next_draw, self._is_drawn = time.monotonic() + _REDRAW_SECONDS, True
         scale = 1e6 if self._unit == "MB" else 1
-        amount = f"{self._done / scale:,.0f} {self._unit}"
+        amount = f"{self._done / scale:,.0f}"
         if self._total > 0:
-            amount += f" of {self._total / scale:,.0f} ({self._done / self._total:.0%})"
+            amount += f" of {self._total / scale:,.0f} {self._unit} ({self._done / self._total:.0%})"
+        else:
+            amount += f" {self._unit}"
         print(f"\r{self._what}: {amount}\x1b[K", end=end, file=sys.stderr, flush=True)
 
     def __enter__(self) -> Self:
