@@ -82,9 +82,15 @@ def test_an_error_names_the_path_that_came_with_the_bytes(cpu):
 
 @pytest.fixture
 def held_pillow(monkeypatch):
-    """Pillow decodes nothing until this event is set."""
+    """Pillow decodes nothing until this event is set. Its `reached` is set when a decode waits."""
     release, decode = threading.Event(), pillow.decode
-    monkeypatch.setattr(pillow, "decode", lambda *arguments: release.wait(30) and decode(*arguments))
+    release.reached = threading.Event()
+
+    def held(*arguments):
+        release.reached.set()
+        return release.wait(30) and decode(*arguments)
+
+    monkeypatch.setattr(pillow, "decode", held)
     yield release
     release.set()
 
@@ -101,10 +107,8 @@ async def test_a_stack_does_not_wait_for_pillow(rt, held_pillow):
 def test_closing_the_runtime_does_not_wait_for_pillow(held_pillow):
     with at.Runtime("cpu") as rt:
         values = rt.stack([PNG], convert=CONVERSION).numpy()
+        assert held_pillow.reached.wait(30)
     held_pillow.set()
-    for thread in threading.enumerate():
-        if thread.name == "at-images":
-            thread.join()
     with pytest.raises((at.ClosedError, at.DependencyError)):
         values.wait()
 
