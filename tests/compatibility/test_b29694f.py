@@ -57,7 +57,6 @@ def test_a_stored_loader_state_gives_the_same_order(name):
 
 
 @pytest.mark.torch
-@pytest.mark.filterwarnings("ignore:.*(use of fork|os.fork|worker processes in total)")
 @pytest.mark.parametrize("name", TORCH_LOADERS)
 def test_a_stored_state_of_the_pytorch_loader_gives_the_same_order(name):
     stored, loader = TORCH_LOADERS[name], record.torch_loaders()[name]

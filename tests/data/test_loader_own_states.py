@@ -13,7 +13,6 @@ from tests.data.test_loader_resuming import Counter, Tally, both_loaders, cpu, o
 from tests.torch_loader.oracle import forking
 
 # ruff: noqa: F811
-pytestmark = pytest.mark.filterwarnings("ignore:.*(use of fork|os.fork|worker processes in total)")
 
 
 def check_every_resume(make, epochs=3, through=lambda state: json.loads(json.dumps(state)), begin=None):

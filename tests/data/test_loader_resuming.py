@@ -128,7 +128,6 @@ def test_a_stream_with_a_state_is_restored_and_not_read_again(cpu, open_loader):
     assert rows(resumed) == list(range(20))
 
 
-@pytest.mark.filterwarnings("ignore:.*(use of fork|os.fork|worker processes in total)")
 def test_each_worker_restores_its_own_copy_of_a_stream():
     resumed, rest, _ = interrupted(lambda: DataLoader(Counter(), 4, **forking(2)), 3)
     assert rows(resumed) == rest and rest[:4] == [104, 105, 106, 107]
@@ -205,7 +204,6 @@ class Shuffled(data.IterableDataset):
         return iter(torch.randperm(8).tolist())
 
 
-@pytest.mark.filterwarnings("ignore:.*(use of fork|os.fork)")
 def test_persistent_workers_resume_between_epochs():
     loader, resumed = (DataLoader(Shuffled(), 8, **forking(1, persistent_workers=True)) for _ in range(2))
     rows(loader)

@@ -170,7 +170,6 @@ def test_bad_arguments_are_refused(ids, options, kind, message):
 
 
 @pytest.mark.torch
-@pytest.mark.filterwarnings("ignore:.*(use of fork|os.fork|worker processes in total)")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_pytorch_s_loaders_give_the_same_batches(workers):
     import torch

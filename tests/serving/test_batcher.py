@@ -344,9 +344,11 @@ class TestClosing:
         async def fn(items):
             nonlocal running
             running += 1
-            assert running <= 2 and 0 < len(items) <= 4
-            await turns(choose.randrange(8))
-            running -= 1
+            try:
+                assert running <= 2 and 0 < len(items) <= 4
+                await turns(choose.randrange(8))
+            finally:  # closing cancels a call whose callers have all gone
+                running -= 1
             return double(items)
 
         tasks = {}
