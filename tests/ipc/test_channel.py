@@ -239,7 +239,6 @@ class TestCallOrder:
             received = [np.unique(await receiver.receive("numpy")).item() for _ in range(8)]
             assert sorted(received) == list(range(8))
 
-    @pytest.mark.filterwarnings("ignore:.*fork")
     async def test_a_forked_child_has_its_own_copy_of_what_was_received(self, rt):
         async with connected(rt, capacity="1MiB") as (sender, receiver):
             await sender.send(filled(1))

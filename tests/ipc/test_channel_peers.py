@@ -91,7 +91,6 @@ async def test_a_killed_peer_is_noticed_although_a_copy_of_its_socket_is_open(rt
                 await channel.receive()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 async def test_a_forked_child_holds_no_end_of_the_channel_and_harms_none(rt):
     one, other = socket.socketpair()
     async with at.Channel(rt, one) as sender, at.Channel(rt, other) as receiver:

@@ -68,7 +68,6 @@ def test_claimed_arrays_outlive_both_sides_and_hold_no_descriptor():
     assert (array == 7).all()
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_child_gives_nothing_back():
     arena, peer = pair()
     array = peer.claim(arena.allocate(10))

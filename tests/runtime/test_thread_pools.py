@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import os
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import wait
@@ -44,6 +45,7 @@ def test_threads_start_on_demand_up_to_the_size_and_end_when_idle():
     pool.shutdown()
 
 
+@pytest.mark.skipif("t" in sys.abiflags, reason="there an object is freed later, by the thread that made it")
 def test_a_call_lets_go_of_its_arguments_before_its_waiter_wakes():
     with ThreadPool(1, "test") as pool:
         gate, argument = threading.Event(), set()
@@ -66,7 +68,6 @@ def test_shutdown_can_cancel_what_has_not_begun():
     pool.join(None)
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_pool_works_in_a_forked_child():
     with ThreadPool(1, "test") as pool:
         gate = threading.Event()
