@@ -22,7 +22,8 @@ def test_a_watch_ends_just_when_its_range_first_has_the_status(rt, seed):
 
     def check():
         for view, status, event in list(watches):
-            assert event.done() == (view.sync_status is status)
+            # The status first: it takes the lock, so the worker that woke us has ended its watches too.
+            assert (view.sync_status is status) == event.done()
             if event.done():
                 watches.remove((view, status, event))
 
