@@ -205,11 +205,11 @@ cdef bint find_moved(Mapping* mapping, struct_stat* found) noexcept nogil:
 
 cdef Failure* compare(Mapping* mapping, const struct_stat* found) noexcept nogil:
     if found.st_size < mapping.stamp.st_size:
-        return complain(mapping, ": the file was truncated after the loader opened it")
+        return complain(mapping, ": the file was truncated after it was opened")
     if mapping.borrowed:
         return NULL
     if found.st_size != mapping.stamp.st_size or modified_ns(found) != mapping.modified.load():
-        return complain(mapping, ": the file was changed after the loader opened it")
+        return complain(mapping, ": the file was changed after it was opened")
     return NULL
 
 

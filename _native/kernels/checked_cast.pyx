@@ -8,7 +8,7 @@ from libc.stdio cimport snprintf
 
 from aiotensor._native.core.failure cimport BAD_VALUE, new_failure
 from aiotensor._native.kernels.convert cimport (
-    FLOAT32, FLOAT64, INT64, UINT64, convert, element_size, element_type,
+    COMPLEX128, FLOAT32, FLOAT64, INT64, UINT64, convert, element_size, element_type,
 )
 
 
@@ -55,10 +55,8 @@ cdef Cast plan_cast(source_dtype, target_dtype) except *:
     cdef Cast cast = Cast(element_type(source_dtype), element_type(target_dtype), ALL_FIT, 0, 0, 0, 0, True)
     if cast.source == cast.target:
         return cast
-    if source_dtype.kind == "c":
-        if target_dtype.kind != "c":
-            raise TypeError(f"{source_dtype} cannot be converted to {target_dtype}; take the real part first")
-        return cast
+    if source_dtype.kind == "c" and target_dtype.kind != "c":
+        raise TypeError(f"{source_dtype} cannot be converted to {target_dtype}; take the real part first")
     source_low, source_high = range_of(source_dtype)
     low, high = range_of(target_dtype)
     if target_dtype.kind in "biu" and source_dtype.kind not in "biu":
@@ -93,13 +91,15 @@ cdef void check_integers(const Cast* cast, const char* source, size_t count, Mis
 
 
 cdef void check_floats(const Cast* cast, const char* source, size_t count, Misfit* misfit) noexcept nogil:
-    cdef double values[BLOCK]
+    cdef double values[2 * BLOCK]
     cdef bint fits
     cdef size_t i
     if cast.check == NO_OVERFLOW and cast.source == FLOAT32 and cast.low == -cast.high:
         if not has_larger_float(source, count, cast.high):
             return
-    convert(<char*>values, FLOAT64, source, cast.source, count)
+    if cast.source == COMPLEX128:  # both parts are checked
+        count *= 2
+    convert(<char*>values, FLOAT64, source, FLOAT64 if cast.source == COMPLEX128 else cast.source, count)
     for i in range(count):
         if cast.check == WHOLE_NUMBER:
             fits = cast.low <= values[i] < cast.high and values[i] == floor(values[i])

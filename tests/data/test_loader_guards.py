@@ -174,6 +174,16 @@ def test_a_value_that_does_not_fit_is_an_error(cpu, open_loader, as_samples, val
         next(batches)
 
 
+@pytest.mark.parametrize("value", [1e300, 1e300j])
+def test_both_parts_of_a_complex_number_must_fit(cpu, value):
+    column = np.full((2, 700), 1 - 2j)
+    column[1, 699] = value
+    batches = iter(at.DataLoader(cpu, column, 1, convert=at.Convert("complex64")))
+    assert values(next(batches)) == column[:1].tolist()
+    with pytest.raises(ValueError, match="1e.300, which does not fit in complex64"):
+        next(batches)
+
+
 def test_normalising_checks_its_result(rt):
     [batch] = at.DataLoader(rt, np.array([70000.0, -np.inf]), 2, convert=at.Convert("float16", scale=0.5))
     assert values(batch) == [35008, -np.inf]

@@ -1,5 +1,6 @@
 """transformers' models, unchanged: in memory, and from the meta device and a checkpoint."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -108,6 +109,23 @@ def test_a_write_to_a_mapped_weight_lasts_and_leaves_the_file_alone(offload, whe
     device.remove(model)
     model.layers[4].weight.data.zero_()
     assert path.read_bytes() == before
+
+
+def test_a_checkpoint_that_is_rewritten_under_the_model_is_an_error(offload, where, tmp_path):
+    stored, path, x = Chain(), tmp_path / "chain.safetensors", rows(where)
+    at.save(path, stored).wait()
+    first = offload(LAYER, host_limit=256).add(on_meta(Chain), path)
+    at.save(path, Chain()).wait()  # a new file takes its name
+    assert torch.equal(first(x), resident(stored, where)(x))
+
+    os.utime(path, (0, 0))  # so that the write shows however coarse the clock is
+    second = offload(LAYER, host_limit=256).add(on_meta(Chain), path)
+    second(x)
+    with path.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(bytes(4))
+    with pytest.raises(at.FormatError, match="chain.safetensors: the file was changed.*add it"):
+        second(x)
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -356,6 +356,17 @@ def test_an_index_that_does_not_fit_is_refused(cpu, tars, tmp_path):
             epoch(cpu, images_of(shards_in(tars, index=tmp_path / name)), on_error=pytest.fail)
 
 
+def test_labels_that_were_corrected_after_the_index_was_saved_are_refused(cpu, tars, tmp_path):
+    at.TarShards(tars.folder / "*.tar").save_index(index := tmp_path / "index")
+    write_shards(tars.folder, lambda number: "6" if number == 5 else str(number))  # with the same headers
+    tars.upload()
+    shards_in(tars, index=index).save_index(passed_on := tmp_path / "passed-on")
+    local = at.TarShards(tars.folder / "*.tar", index=index)
+    for shards in (local, shards_in(tars, index=index), shards_in(tars, index=passed_on)):
+        with pytest.raises(at.FormatError, match="5.cls in .*train-000.tar has changed since.*save_index"):
+            epoch(cpu, shards["cls"], convert=at.Convert("int32"), on_error=pytest.fail)
+
+
 def test_a_large_local_shard_is_scanned_once_for_each_version(cpu, tmp_path, monkeypatch):
     scanned, scan = [], tar_scans.index_tar
     monkeypatch.setattr(tar_scans, "_LEAST_CACHED_BYTES", 0)

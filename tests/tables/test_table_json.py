@@ -71,6 +71,14 @@ def test_a_bad_line_is_named(tmp_path, blocks, line, message):
         at.Table(tmp_path / "t.jsonl")
 
 
+@pytest.mark.parametrize("form", ["%s", "[null, %s]", '{"a": [[%s]], "b": 1}'])
+def test_a_bool_among_floats_is_refused(tmp_path, blocks, form):
+    values = [form % "0.5", "null", form % "true"]
+    (tmp_path / "t.jsonl").write_text("".join(f'{{"x": {value}}}\n' for value in values))
+    with pytest.raises(at.FormatError, match="line 3 of .*t.jsonl, 'x' is .*True"):
+        at.Table(tmp_path / "t.jsonl")
+
+
 def test_a_column_that_is_left_out_may_hold_anything(cpu, tmp_path):
     (tmp_path / "t.jsonl").write_text('{"x": 1, "meta": 1}\n{"x": 2, "meta": "a"}')
     assert rows(cpu, at.Table(tmp_path / "t.jsonl", ["x"])) == {"x": [1, 2]}

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils import data
 
+import aiotensor as at
 from aiotensor.torch import DataLoader
 from tests.torch_loader import oracle
 
@@ -74,6 +75,26 @@ def test_lightning_resumes_in_the_middle_of_an_epoch_and_at_its_last_step(datase
     assert run("steps", save_every=2) == whole
     assert run("steps", resume=steps + 2, seed=1) == {1: whole[1][2:], 2: whole[2]}
     assert run("steps", resume=2 * steps, seed=1) == {2: whole[2]}
+
+
+class Unsized(data.IterableDataset):
+    def __iter__(self):
+        worker = data.get_worker_info()
+        return ((number,) for number in (range(worker.id, 12, worker.num_workers) if worker else range(12)))
+
+
+@pytest.mark.parametrize("workers", [0, 2, None], ids=["no workers", "workers", "at.DataLoader"])
+def test_lightning_resumes_a_stream_at_the_batch_that_it_had_read_ahead(workers, tmp_path):
+    def run(**options):
+        with at.Runtime("cpu") as rt:
+            if workers is None:
+                return fit(at.DataLoader(rt, Unsized(), 2, framework="torch"), tmp_path, **options)
+            return fit(DataLoader(Unsized(), 2, **oracle.forking(workers)), tmp_path, **options)
+
+    whole = run(save_every=1)
+    assert [len(epoch) for epoch in whole.values()] == [6] * 3
+    for done in (1, 2, 5):
+        assert run(resume=6 + done) == {1: whole[1][done:], 2: whole[2]}
 
 
 @pytest.mark.parametrize("workers", [0, 2])

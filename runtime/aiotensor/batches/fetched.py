@@ -53,6 +53,7 @@ class Values(Fetched):
         is_text: bool = False,
     ) -> None:
         super().__init__(lambda rows: Listed(field, read_values(rows), rows), files)
+        self.read_values = read_values
         self._is_text = is_text
 
     def converted(self, field: Field, conversion: Binder) -> Rows:

@@ -172,9 +172,9 @@ class Reordered(Wrapper):
 class Checked(Wrapper):
     """`inner`, of which `check` finds the rows that cannot be read among those that it is given."""
 
-    def __init__(self, inner: Rows, check: Callable[[Array], Errors]) -> None:
+    def __init__(self, inner: Rows, check: Callable[[Array], Errors], blocks: bool = False) -> None:
         super().__init__(inner)
-        self.is_uniform = False
+        self.blocks, self.is_uniform = inner.blocks or blocks, False
         self._check = check
 
     def read(self, samples: Samples) -> Part:
@@ -182,7 +182,7 @@ class Checked(Wrapper):
         return Part(None, errors=errors) if errors else self.inner.read(samples)
 
     def converted(self, field: Field, conversion: Binder) -> Rows:
-        return Checked(self.inner.converted(field, conversion), self._check)
+        return Checked(self.inner.converted(field, conversion), self._check, self.blocks)
 
 
 class Piped(Wrapper):

@@ -5,11 +5,13 @@ loop before it was a look too: a program that only ever looks must not get one b
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from aiotensor.data.read_ahead import batches_read_ahead
 from aiotensor.pipeline.receipts import Receipts
 
 
@@ -37,14 +39,14 @@ class Loop:
         self.batches = batches  # of the whole epoch, if that is certain
         self.taken = 0
         self.is_counted = False  # the user chose its epoch with `set_epoch`, so inner loops use up none
-        self.passes_missed = (
-            0  # other loops that have finished since its last batch; two mean it is forgotten
-        )
+        self.passes_missed = 0  # other loops that have finished since its last batch; at two it is forgotten
         # What undoing it needs: the place of the next loop, and the open loop that had taken the last batch.
         self.successor: Place | None = None
         self.interrupted: Loop | None = None
         self._position = position
         self._receipts: Receipts | None = None
+        self._read_ahead: int | None = None  # known from its first batch on
+        self._held: deque[Callable[[], object]] = deque()  # the counts of the batches that were read ahead
         self._has_ended = False
 
     def defer(self, receipts: Receipts | None) -> None:
@@ -59,11 +61,16 @@ class Loop:
         return self.taken > 1 and self.place.batch == self.batches
 
     def deliver(self, count: Callable[..., object], *arguments: Any) -> None:
-        """Call `count` for a batch that is handed out: now, or once it has left the pipeline."""
-        if self._receipts is None:
+        """Call `count` for a batch that is handed out, once whatever reads ahead has passed it on."""
+        if self._receipts is not None:
+            self._receipts.add(partial(count, *arguments))
+        elif self._read_ahead == 0:
             count(*arguments)
         else:
-            self._receipts.add(partial(count, *arguments))
+            self._read_ahead = self._read_ahead or batches_read_ahead()
+            self._held.append(partial(count, *arguments))
+            if len(self._held) > self._read_ahead:
+                self._held.popleft()()
 
     def count(self, batch: int, mark: Any) -> None:
         """Hear that the consumer has the batch before number `batch`."""
@@ -78,10 +85,13 @@ class Loop:
     def finish(self) -> None:
         """Hear that it has asked for a batch after its last."""
         self._has_ended = True
+        while self._held:
+            self._held.popleft()()
         self.leave()
 
     def leave(self, has_failed: bool = False) -> None:
         """Hear that it will take no more batches."""
+        self._held.clear()
         if self._receipts is None:
             self._position.end(self, self._has_ended, has_failed)
 

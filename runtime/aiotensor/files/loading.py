@@ -161,6 +161,15 @@ def _describe(source: ByteSource) -> dict[str, TensorInfo]:
     return {name: TensorInfo(entry.shape, entry.dtype) for name, entry in entries.items()}
 
 
+def files_holding(path: PathLike, names: list[str]) -> Coroutine[Any, Any, set[str]]:
+    """The paths of the files in which a checkpoint has those tensors."""
+
+    def look(source: ByteSource) -> set[str]:
+        return {entry.source.path for entry in Manifest(source, needs_tree=False).entries(names).values()}
+
+    return begin_look(as_location("load", path, None), look).awaitable()
+
+
 def _as_progress(progress: Progress | None) -> Progress | None:
     if progress is not None and (not callable(progress) or inspect.iscoroutinefunction(progress)):
         raise TypeError(f"load: progress must be a plain function of (done, total), got {progress!r}")

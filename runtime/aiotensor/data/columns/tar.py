@@ -3,12 +3,14 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from aiotensor._native.io.tar_index import NO_LABEL
 from aiotensor.batches.fetched import Encoded, Values
+from aiotensor.batches.listed import Unreadable
 from aiotensor.batches.rows import Checked, Field, Reordered, Rows
 from aiotensor.batches.stored import Dense
 from aiotensor.data.columns import tar_scans
@@ -56,13 +58,15 @@ class _Members(Column):
         entries[self._samples] = self._found
         return entries
 
+    def _stored(self, field: Field) -> Values:
+        """With a row for each entry of the index."""
+        if self._remote is None:
+            return Encoded(field, self._index.ranges(), self._index.name_of, self._parse)
+        return RemoteEncoded(field, self._remote.read, self._index.name_of, self._parse)
+
     def _rows(self, field: Field) -> Rows:
         entries = self._entries()
-        if self._remote is None:
-            rows: Rows = Encoded(field, self._index.ranges(), self._index.name_of, self._parse)
-        else:
-            rows = RemoteEncoded(field, self._remote.read, self._index.name_of, self._parse)
-        return self._checked(Reordered.selection(rows, entries), entries, entries < 0)
+        return self._checked(Reordered.selection(self._stored(field), entries), entries, entries < 0)
 
     def _checked(self, rows: Rows, entries: Array, is_bad: Array) -> Rows:
         def errors(asked: Array) -> dict[int, Exception]:
@@ -106,6 +110,33 @@ class _Labels(_Members):
         entries = self._entries()
         labels = np.where(entries < 0, NO_LABEL, self._index.labels[entries])
         return self._checked(Dense(field, [labels]), entries, labels == NO_LABEL)
+
+
+class _CopiedLabels(_Labels):
+    """Labels from an index that was made of a copy, since when they may have been corrected.
+
+    Nothing else need show that: a writer that gives all members one time leaves every header as it was.
+    """
+
+    def _rows(self, field: Field) -> Rows:
+        entries, stored, labels = self._entries(), self._stored(field), self._index.labels
+
+        def compare(asked: Array) -> dict[int, Exception]:
+            found = entries[asked]
+            found = found[(found >= 0) & (labels[found] != NO_LABEL)]
+            for entry, data in zip(found.tolist(), stored.read_values(found), strict=True):
+                if isinstance(data, Unreadable):
+                    raise data.error
+                with suppress(ValueError):
+                    if int(data.decode("utf-8-sig")) == labels[entry]:
+                        continue
+                raise FormatError(
+                    f"TarShards: {self._index.name_of(entry)} has changed since the index was saved. "
+                    f"{tar_scans.INDEX_AGAIN}"
+                )
+            return {}
+
+        return Checked(super()._rows(field), compare, blocks=True)
 
 
 class _Keys(Column):
@@ -172,6 +203,7 @@ class TarShards(Mapping[str, Column]):
                 as_location("TarShards", index, storage_options), self._shards
             )
         self._index = TarIndex([shard.name for shard in self._shards], scans)
+        self._is_exact = is_exact
         self._remote = (
             RemoteMembers(self._index, self._shards, not is_exact, cache) if is_url(found[0]) else None
         )
@@ -185,7 +217,8 @@ class TarShards(Mapping[str, Column]):
         location = as_location("save_index", path, self._session.options)
         if isinstance(location, Url) and location.is_web:
             raise ValueError(f"save_index: {location.name} can only be read; save to a path or a store's URL")
-        write_now(location.pending_write(tar_scans.encode_index(self._shards, self._index.scans())))
+        data = tar_scans.encode_index(self._shards, self._index.scans(), self._is_exact)
+        write_now(location.pending_write(data))
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
@@ -195,9 +228,12 @@ class TarShards(Mapping[str, Column]):
                     f"TarShards: no member ends in {name!r}; the columns are {list(self)!r:.300}"
                     f"{self._index.dotted_advice(wanted)}"
                 )
-            are_labels = all(_kind(ending) == "cls" for ending in endings)
-            kind, remote = (_Labels, None) if are_labels else (_Members, self._remote)
-            self._columns[name] = kind(self._index, endings, remote)
+            if any(_kind(ending) != "cls" for ending in endings):
+                self._columns[name] = _Members(self._index, endings, self._remote)
+            elif self._is_exact:
+                self._columns[name] = _Labels(self._index, endings, None)
+            else:
+                self._columns[name] = _CopiedLabels(self._index, endings, self._remote)
         return self._columns[name]
 
     def __iter__(self) -> Iterator[str]:

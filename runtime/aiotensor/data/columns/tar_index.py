@@ -8,7 +8,7 @@ import numpy as np
 
 from aiotensor._native.io.file_ranges import MEMBER, FileRanges
 from aiotensor._native.io.tar_index import FOUND, MOST_ENDINGS, fingerprint
-from aiotensor.data.columns.tar_scans import TarScan, TarShard
+from aiotensor.data.columns.tar_scans import INDEX_AGAIN, TarScan, TarShard
 from aiotensor.dtypes import Array
 from aiotensor.errors import FormatError
 from aiotensor.stores.cache import Cache
@@ -121,6 +121,6 @@ class RemoteMembers:
             if fingerprint(data) != member["fingerprint"]:
                 raise FormatError(
                     f"TarShards: {self._index.paths[member['file']]} is not the shard that the index was "
-                    "made from. Open the shards without index=, and call save_index again"
+                    f"made from. {INDEX_AGAIN}"
                 )
         return [memoryview(data)[self._header_bytes :] for data in found]

@@ -25,6 +25,7 @@ from aiotensor.threads import map_on_threads
 _FORMAT = "aiotensor tar index 1"  # a new number whenever the same shard would give another scan
 _LEAST_CACHED_BYTES = 64 << 20  # a smaller local shard is about as quick to scan as to look up
 _DOWNLOADS = 4  # shards at once, each of which takes its size on the disk while it is scanned
+INDEX_AGAIN = "Open the shards without index=, and call save_index again"
 
 
 class TarScan(NamedTuple):
@@ -142,13 +143,13 @@ def _decode(data: bytes) -> list[tuple[dict[str, Any], TarScan]] | None:
     return None
 
 
-def encode_index(shards: Sequence[TarShard], scans: Sequence[TarScan]) -> bytes:
+def encode_index(shards: Sequence[TarShard], scans: Sequence[TarScan], is_exact: bool) -> bytes:
     """A shard is known by its path from the folder that all are in, so the set may be moved or uploaded."""
     paths = [shard.name.split("/") for shard in shards]
     depth = min(map(len, paths)) - 1
     start = next((at for at in range(depth) if len({path[at] for path in paths}) > 1), depth)
     facts = [
-        {"name": "/".join(path[start:]), "size": shard.size, "origin": shard.origin}
+        {"name": "/".join(path[start:]), "size": shard.size, "origin": shard.origin if is_exact else None}
         for shard, path in zip(shards, paths, strict=True)
     ]
     return _encode(list(zip(facts, scans, strict=True)))
@@ -158,9 +159,10 @@ def read_index(index: Location, shards: Sequence[TarShard]) -> tuple[list[TarSca
     """The scans of `shards`, and whether all were made from those very versions, rather than from copies."""
     with closing(index.open()) as source:
         saved = _decode(source.read(0, source.size))
-    remedy = "Open the shards without index=, and call save_index again"
     if saved is None:
-        raise FormatError(f"TarShards: {index.name} is damaged, or is not what save_index writes. {remedy}")
+        raise FormatError(
+            f"TarShards: {index.name} is damaged, or is not what save_index writes. {INDEX_AGAIN}"
+        )
     by_name: dict[str, list[tuple[dict[str, Any], TarScan]]] = {}
     for facts, scan in saved:
         by_name.setdefault(facts["name"], []).append((facts, scan))
@@ -171,13 +173,15 @@ def read_index(index: Location, shards: Sequence[TarShard]) -> tuple[list[TarSca
         if len(found) > 1:  # URLs that differ only in their queries
             found = [(facts, scan) for facts, scan in found if facts["origin"] == shard.origin]
         if not found:
-            raise FormatError(f"TarShards: the index {index.name} does not have {shard.name}. {remedy}")
+            raise FormatError(f"TarShards: the index {index.name} does not have {shard.name}. {INDEX_AGAIN}")
         (facts, scan), origin = found[0], shard.origin
         is_replaced = (
             origin and facts["origin"] and facts["origin"][0] == origin[0] and facts["origin"] != origin
         )
         if facts["size"] != shard.size or is_replaced:
-            raise FormatError(f"TarShards: {shard.name} has changed since {index.name} was saved. {remedy}")
+            raise FormatError(
+                f"TarShards: {shard.name} has changed since {index.name} was saved. {INDEX_AGAIN}"
+            )
         scans.append(scan)
-        are_originals &= facts["origin"] == origin
+        are_originals &= origin is not None and facts["origin"] == origin
     return scans, are_originals

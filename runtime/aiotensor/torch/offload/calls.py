@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aiotensor.errors import FormatError
 from aiotensor.torch.offload.layers import Layer
 from aiotensor.torch.offload.order import Order
 from aiotensor.torch.offload.weight import FOR_INFERENCE, needs_gradient
@@ -21,6 +22,7 @@ class Forward:
         functools.update_wrapper(self, model.forward, updated=())  # `generate` reads its signature
         self._model, self._order, self._forward = model, order, model.forward
         self._replaced = vars(model).get("forward")
+        self._files = {file for layer in order.layers for file in layer.files}
         self._callers: set[int] = set()
         self._has_ended = False
         self._gate = threading.Lock()  # new calls pass through it
@@ -39,12 +41,25 @@ class Forward:
                 return self._forward(*args, **kwargs)
             if needs_gradient((args, kwargs)):
                 raise RuntimeError(FOR_INFERENCE)
+            self._check_files()
             with torch.no_grad(), self._order.call():
-                return self._forward(*args, **kwargs)
+                result = self._forward(*args, **kwargs)
+            self._check_files()
+            return result
         finally:
             self._callers.discard(thread)  # first, so that Ctrl-C cannot come before it
             with self._lock:
                 self._changed.notify_all()
+
+    def _check_files(self) -> None:
+        try:
+            for file in self._files:
+                file.check()
+        except FormatError as error:
+            raise FormatError(
+                f"Offload: {error}, and the weights that do not fit host_limit are read from it. Build the "
+                "model again and add it; at.save replaces a checkpoint without harm to its readers"
+            ) from None
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -58,7 +73,7 @@ class Forward:
 
     def end(self) -> None:
         """Put the model's own `forward` back. If this one has been wrapped since, it stays, idle."""
-        self._has_ended = True
+        self._has_ended, self._files = True, set()
         if vars(self._model).get("forward") is self:
             del self._model.forward
             if self._replaced is not None:

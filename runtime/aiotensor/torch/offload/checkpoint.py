@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import nn
 
+from aiotensor._native.io.mapped_file import MappedFile
 from aiotensor.dtypes import as_dtype
-from aiotensor.files import describe, load_blocking
+from aiotensor.files.loading import describe, files_holding, load_blocking
 from aiotensor.runtime import Runtime
+from aiotensor.stores.local import map_file
 from aiotensor.threads import LoopThread
 from aiotensor.torch.offload.layers import Layer, Slot, aligned, all_of, new_storage, part_of, pin
 
@@ -84,6 +86,15 @@ class Checkpoint:
             return {}
         return {slot: pages[name] for slot, name in names.items() if pages[name].is_contiguous()}
 
+    def _watch(self, names: list[str]) -> list[MappedFile]:
+        with contextlib.closing(LoopThread("offload")) as thread:
+            paths = thread.run(files_holding(self._path, names))
+        files = []
+        for path in paths:
+            with open(path, "rb") as file:
+                files.append(map_file(file, os.path.abspath(path)))
+        return files
+
     def read(self, layers: list[Layer], buffers: list[Slot], host_room: int) -> None:
         """Give each slot its `value` on the host, and each layer its sources. The model is not touched."""
         storages = {slot: new_storage(slot.nbytes, "cpu") for slot in buffers}
@@ -105,8 +116,9 @@ class Checkpoint:
             into |= dict.fromkeys(self._names.get(slot, ()), slot.value)
         if into:
             load_blocking(self._rt, self._path, names=into, into=into)
+        files = self._watch([self._names[slot][0] for slot in mapped]) if mapped else []
         for slot, pages in mapped.items():
-            slot.value = slot.tensor_on(pages.untyped_storage())
+            slot.value, slot.layer.files = slot.tensor_on(pages.untyped_storage()), files
         for slot in unpinned:
             slot.is_mapped = True
             source = self._rt.wrap(all_of(slot.value.untyped_storage(), torch.uint8))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from aiotensor._native.io.mapped_file import MappedFile
 from aiotensor.interop.frameworks import as_framework
 from aiotensor.runtime import Runtime
 from aiotensor.tensor import Tensor
@@ -92,6 +93,7 @@ class Layer:
 
     Attributes:
         sources: What an upload copies, each with its offset in the layer.
+        files: The checkpoint's, if some of the sources are their pages.
         orders: Those of the models that use the layer.
     """
 
@@ -102,6 +104,7 @@ class Layer:
             self.nbytes += aligned(slot.nbytes)
         self.nbytes = max(self.nbytes, ALIGNMENT)
         self.sources: list[tuple[int, Tensor]] = []
+        self.files: list[MappedFile] = []
         self.orders: list[Order[Layer]] = []
 
 

@@ -129,6 +129,20 @@ def _count_fields(kind: Any) -> int:
     return sum(1 + _count_fields(kind.field(number).type) for number in range(kind.num_fields))
 
 
+def _has_bool_among_floats(pa: Any, values: list[Any], kind: Any) -> bool:
+    """pyarrow refuses one among integers, but makes 1.0 of it here."""
+    if pa.types.is_floating(kind):
+        return bool in set(map(type, values))
+    if pa.types.is_struct(kind):
+        return any(
+            _has_bool_among_floats(pa, [value.get(field.name) for value in values if value], field.type)
+            for field in kind
+        )
+    return bool(kind.num_fields) and _has_bool_among_floats(
+        pa, list(chain.from_iterable(filter(None, values))), kind.value_type
+    )
+
+
 def _column(file: TableFile, block: Block, name: str, earlier: Any) -> Any:
     """An array whose type holds both these rows' values and those of the `earlier` type."""
     pa = require("Table", "pyarrow")
@@ -140,7 +154,12 @@ def _column(file: TableFile, block: Block, name: str, earlier: Any) -> Any:
             kind = common_type([earlier, pa.infer_type(values[:count]) if count else earlier])
             if _count_fields(kind) > _MOST_FIELDS:
                 return f"its objects have over {_MOST_FIELDS:,} different keys"
-            return pa.array(values[:count], kind)
+            array = pa.array(values[:count], kind)
+            return (
+                "true and false are not numbers"
+                if _has_bool_among_floats(pa, values[:count], kind)
+                else array
+            )
         except (pa.ArrowException, OverflowError, UnicodeError, RecursionError) as error:
             return str(error)
 
