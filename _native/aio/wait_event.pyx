@@ -49,6 +49,11 @@ cdef class WaitEvent(Waiter):
     def __class_getitem__(cls, item, /):
         return GenericAlias(cls, item)
 
+    def __bool__(self):
+        if self.value_is_due:  # or `if a.equals(b)` would always hold
+            raise TypeError("this is an event, and not yet its answer; await it, or call its wait()")
+        return True
+
     cdef bint has_ended(self) noexcept:
         return self.node == NULL or self.node.ended.load()
 

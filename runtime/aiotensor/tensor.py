@@ -372,6 +372,13 @@ class Tensor:
     def __bool__(self) -> bool:
         return True  # a handle, whatever its length or values
 
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | complex):
+            raise TypeError("a Tensor is a handle, and == does not read it; compare `await tensor.numpy()`")
+        return self is other or NotImplemented
+
+    __hash__ = object.__hash__
+
     def __getitem__(self, key: Any) -> "Tensor":
         """An alias, for a key of integers, slices with positive steps, None and `...`, as in NumPy."""
         self._view.check_usable(b"index")
@@ -413,7 +420,7 @@ class Tensor:
         theirs.check_usable(b"equals")
         if (view.shape, view.dtype) != (theirs.shape, theirs.dtype):
             view.check_usable(b"equals")
-            return OpBuilder(view.engine, b"equals", after).submit(False)
+            return answering(OpBuilder(view.engine, b"equals", after).submit(lambda: False))
         expected = np.empty(view.shape, view.dtype)
         comparison = Comparison(expected)
         op = OpBuilder(view.engine, b"equals", other.numpy(expected, after=after))

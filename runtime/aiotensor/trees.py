@@ -173,6 +173,8 @@ class _Encoder:
             return float(value) if math.isfinite(value) else {"float": repr(float(value))}
         kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
         remedy = "pass its state_dict()" if hasattr(value, "state_dict") else "convert it, or leave it out"
+        if hasattr(value, "__await__"):
+            remedy = "await it first"
         if type(value).__name__ == "PRNGKeyArray":
             remedy = "pass jax.random.key_data(key)"
         raise TypeError(

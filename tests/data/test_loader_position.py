@@ -129,11 +129,14 @@ def test_a_state_after_a_break_resumes_at_the_next_batch(rt):
     assert rows(loader) == rows(resumed) == rows(reference)
 
 
-def test_a_state_at_the_last_batch_resumes_with_the_next_epoch(rt):
+def test_a_state_at_the_last_batch_skips_neither_an_epoch_nor_its_end(rt):
     loader, resumed = (counting(rt, 6, 2, shuffle=True) for _ in range(2))
     *_, state = [loader.state_dict() for _ in loader]
     resumed.load_state_dict(state)
-    assert resumed.epoch == 1 and rows(resumed) == rows(loader)
+    following = rows(loader)
+    assert rows(resumed) == following
+    resumed.load_state_dict(state)
+    assert [(epoch, rows(resumed)) for epoch in range(resumed.epoch, 2)] == [(0, []), (1, following)]
     resumed.load_state_dict(state)
     resumed.set_epoch(0)  # as a loop that keeps its own count does
     assert rows(resumed) == [] and resumed.epoch == 1

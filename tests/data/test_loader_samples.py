@@ -75,7 +75,7 @@ def test_convert_names_fields_by_key_position_or_path(rt):
     batch = only_batch(rt, samples, convert={0: half, (1, "w"): half})
     assert (batch[0].dtype, values(batch)) == ("float16", [[[1], [2]], {"w": [1, 2]}])
     assert values(only_batch(rt, [2, 4], convert=half, collate=np.array)) == [1, 2]
-    with pytest.raises(ValueError, match="convert names 'x', but the numeric fields are"):
+    with pytest.raises(ValueError, match="convert names 'x'; .* fields among"):
         only_batch(rt, samples, convert={"x": half})
 
 

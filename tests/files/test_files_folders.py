@@ -128,6 +128,14 @@ async def test_a_save_clears_what_dead_saves_left_and_nothing_else(rt, tmp_path,
     await assert_holds_only(rt, tmp_path, 1, *kept, "best.index.json", "a.npy")
 
 
+async def test_a_save_clears_its_own_shards_whose_index_another_process_replaced(rt, tmp_path):
+    await at.save(tmp_path / "ours", version(1))
+    await at.save(tmp_path / "theirs", version(2))
+    shutil.copytree(tmp_path / "theirs", tmp_path / "ours", dirs_exist_ok=True)
+    await at.save(tmp_path / "ours", version(3))
+    await assert_holds_only(rt, tmp_path / "ours", 3)
+
+
 async def test_a_load_that_a_save_overtakes_fails_rather_than_mix(rt, tmp_path):
     await at.save(tmp_path, version(1), max_shard_size=1000)
     with pytest.raises(FileNotFoundError, match="model-.*-00001-of-00003"):

@@ -359,3 +359,8 @@ async def test_a_large_slice_with_steps_is_converted(rt, path):
         rt, path, slices={"part": np.s_[::2, 3:]}, into={"part": np.zeros((300, 997))}, strict=False
     )
     assert plain(loaded) == plain({"whole": matrix, "part": matrix[::2, 3:].astype("f8") + 1})
+
+
+async def test_a_part_that_is_given_for_the_whole_is_told_to_nest(rt):
+    with pytest.raises(ValueError, match=r"no place for 'model.0.weight'.*shape of the saved tree"):
+        await at.loads(rt, await at.dumps(RUN), into=zeros(layers(2)), names=["model"])

@@ -119,7 +119,7 @@ async def test_what_a_live_object_lacks_comes_in_its_library_or_is_refused(rt):
     data = await at.dumps({"average": {"mean": np.ones(2)}, "counts": {"mean": 3}, "w": np.ones(1)})
     with pytest.raises(ValueError, match=r"into\['average'\] has no array.*framework="):
         await at.loads(rt, data, into={"average": average})
-    with pytest.raises(ValueError, match=r"into\['other'\]: the data has no state for it"):
+    with pytest.raises(ValueError, match=r"into\['other'\]: the data has no state for it, but has 'average'"):
         await at.loads(rt, data, into={"other": average})
     with pytest.raises(ValueError, match="add 'counts' to names"):
         await at.loads(rt, data, into={"counts": average}, names=["w"])

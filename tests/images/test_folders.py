@@ -85,6 +85,18 @@ def test_without_a_conversion_files_are_their_bytes(cpu, tmp_path):
     assert list(at.DataLoader(cpu, at.Files(paths), 2)) == [[b"second\0", b""], [JPEG]]
 
 
+def test_two_patterns_that_text_puts_out_of_step_are_refused(cpu, tmp_path):
+    write_files(
+        tmp_path, {f"{n}{end}": b"%d" % n for n in (1, 2, 10) for end in (".jpg", ".txt", "_mask.png")}
+    )
+    images, texts, masks = (at.Files(tmp_path / pattern) for pattern in ("*.jpg", "*.txt", "*.png"))
+    with pytest.raises(ValueError, match=r"'mask' pairs .*/10_mask.png with .*/1.jpg, .*/1_mask.png.*lists"):
+        at.DataLoader(cpu, {"image": images, "mask": masks}, 3)
+    listed = at.Files([path.replace(".jpg", "_mask.png") for path in images.paths])
+    [batch] = at.DataLoader(cpu, {"image": images, "text": texts, "mask": listed}, 3)
+    assert batch["image"] == batch["text"] == batch["mask"] == [b"1", b"10", b"2"]
+
+
 def test_a_pattern_gives_its_matches_sorted(tmp_path):
     paths = write_files(
         tmp_path, dict.fromkeys(["a/2.jpg", "b.jpg", "c/d.jpg/1.jpg", "c/x[1].png", ".e.jpg"], b"")

@@ -168,12 +168,20 @@ def test_stored_buffers_and_strides_are_kept_and_so_is_an_adapter(offload, where
     assert torch.equal(model(x.to(where)), twin(x.to(where)))
 
 
+def test_the_model_is_found_in_the_checkpoint_of_a_whole_run(offload, where, tmp_path):
+    stored, x = Chain(2), rows(where)
+    at.save(tmp_path, {"average": Chain(2), "model": stored, "step": 7}).wait()
+    model = offload(LAYER, host_limit=256).add(on_meta(lambda: Chain(2)), tmp_path)
+    assert torch.equal(model(x), resident(stored, where)(x))
+
+
 def test_another_models_checkpoint_is_refused_and_changes_nothing(offload, tmp_path):
     device, model, path = offload("1MiB"), nn.Linear(4, 4), tmp_path / "other.safetensors"
     before = model.weight.clone()
     for other, message in [
         (nn.Linear(4, 8), r"weight is \(8, 4\) there and \(4, 4\) in the model"),
         (nn.Sequential(nn.Linear(4, 4)), "lacks weight, bias. It has 0.bias, 0.weight"),
+        (nn.Linear(4, 4, bias=False), "lacks bias. To fill only a part"),
     ]:
         at.save(path, other.state_dict()).wait()
         with pytest.raises(ValueError, match=message):

@@ -35,6 +35,12 @@ MISTAKES = {
     "unknown dtype": (lambda rt, t: rt.zeros(1, "float33"), TypeError, "'float33'"),
     "strings": (lambda rt, t: rt.tensor(["a"]), TypeError, "dtype <U1"),
     "objects": (lambda rt, t: t.copy_from(np.array([None] * 4)), TypeError, "copy_from: dtype object"),
+    "not awaited": (lambda rt, t: rt.tensor(t.until(t.sync_status)), TypeError, "got a WaitEvent; await it"),
+    "not awaited in a tree": (
+        lambda rt, t: rt.snapshot([t.until(t.sync_status)]),
+        TypeError,
+        r"\[0\] is a .*; await it",
+    ),
     "ragged list": (lambda rt, t: rt.tensor([[1], [2, 3]]), ValueError, "inhomogeneous"),
     "list out of range": (lambda rt, t: rt.tensor([300], "uint8"), ValueError, "300.*uint8"),
     "fill out of range": (lambda rt, t: t.fill(2**31), ValueError, f"fill: {2**31} does not fit in int32"),

@@ -93,6 +93,12 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, name, data, message):
         at.Tokens(tmp_path / name, 2)
 
 
+def test_the_dtype_of_a_batch_is_not_taken_for_the_file_s(tmp_path):
+    (tmp_path / "t.bin").write_bytes(raw(TOKENS))
+    with pytest.raises(at.FormatError, match="t.bin .* holds narrower ones.*at.Convert"):
+        at.Tokens(tmp_path / "t.bin", 2, "int64")
+
+
 def test_ids_that_only_might_be_wider_are_read_as_uint16(rt, tmp_path):
     small_vocabulary = np.random.default_rng(0).integers(0, 4, 100, np.uint16)
     for tokens, dtype in (small_vocabulary, None), (0 * TOKENS, None), (TOKENS * (TOKENS % 2), "uint16"):

@@ -1,5 +1,7 @@
 """Views alias exactly their own bytes, and copies give what NumPy gives, however they overlap."""
 
+import asyncio
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -130,6 +132,18 @@ def test_is_alias_needs_the_same_bytes_shape_and_dtype(rt):
     assert t.is_alias(t[:]) and t[1:].is_alias(t.view(3, byte_offset=4))
     assert not any(t.is_alias(other) for other in (t.clone(), t.reshape((2, 2)), t.view(4, "int32"), t[:3]))
     assert not t[:2].is_alias(t[2:])
+
+
+async def test_a_comparison_that_reads_no_values_is_refused(rt):
+    zeros, ones = rt.zeros(3), rt.full(3, 1)
+    for unequal in (ones, ones[1:]):
+        with pytest.raises(TypeError, match="await it"):
+            bool(event := zeros.equals(unequal))
+        await ones.fill(1, after=event)
+        assert await asyncio.gather(asyncio.wait_for(event, 30)) == [False]
+    with pytest.raises(TypeError, match="numpy"):
+        _ = ones[0] == 1
+    assert ones == ones != zeros and [None, zeros, ones].index(ones) == 2
 
 
 @both_sides

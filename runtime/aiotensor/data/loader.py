@@ -224,14 +224,24 @@ class DataLoader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that is under way, or that the next loop gives."""
+        """The epoch that is under way, or that the next loop gives.
+
+        After a state that was taken at an epoch's last batch, it is that epoch, and the next loop is its
+        empty rest. So `for epoch in range(loader.epoch, n)` still runs the code that ends it.
+        """
+        self._reopen_completed()
         return self._position.epoch
+
+    def _reopen_completed(self) -> None:
+        """Only for a program that asks about epochs. Lightning, which does not, counts that one as over."""
+        if self._completed is not None and self._restored is self._position.upcoming:
+            self._position.go_to(self._completed, self._position.upcoming.epoch)
 
     def set_epoch(self, epoch: int) -> None:
         """Have the next loop give `epoch`: from its start, or from the place that was just restored in it."""
-        epoch, upcoming = as_key("epoch", epoch), self._position.upcoming
-        if self._restored is upcoming and self._completed is not None and self._completed.epoch == epoch:
-            upcoming = self._completed
+        epoch = as_key("epoch", epoch)
+        self._reopen_completed()
+        upcoming = self._position.upcoming
         self._position.go_to(upcoming if upcoming.epoch == epoch else Place(epoch), is_counted=True)
         self._announce(epoch)
 
@@ -298,7 +308,7 @@ class DataLoader:
             self._announce(epoch)
             self._source.skip_epoch(batch, marks)
         if batches is not None and 0 < batch >= replace(self._settings.sampling, rank=0).batches(length or 0):
-            # On all ranks the next loop is the next epoch, unless `set_epoch` asks for the rest of this one.
+            # On all ranks the next loop is the next epoch, unless this one is reopened.
             place, self._completed, following = Place(following), Place(epoch, batches, marks), following + 1
         self._position.go_to(place, following)
         self._restored = place

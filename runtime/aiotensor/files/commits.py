@@ -64,6 +64,9 @@ class NewCheckpoint:
             map_on_threads(lambda shard: shard.flush(), shards, _MOST_WRITERS)
             for shard in shards:
                 shard.commit()
+        # If another process replaces this index unseen, as ranks that all save do, the next save cleans up.
+        for token in {own[1] for name in self._shards if (own := _OUR_SHARD.fullmatch(name))}:
+            leftovers.note_finished(token)
 
     def discard(self) -> None:
         for shard in self._shards.values():

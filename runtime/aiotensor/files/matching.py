@@ -12,6 +12,7 @@ from aiotensor.files.manifest import Manifest
 from aiotensor.trees import TreePath
 
 _OTHERWISE = "strict=False loads the rest"
+_NEST = 'give it the shape of the saved tree, as in into={"model": model}'
 
 
 class Node(NamedTuple):
@@ -185,7 +186,7 @@ class Matching:
         elif self.parts is None:
             if self._strict and own.value:
                 self._mismatches.add(
-                    f"{_where(own)}: {self._manifest.path} has no state for it; {_OTHERWISE}"
+                    f"{_where(own)}: {self._manifest.path} has no state for it, but has {self._top_level()}"
                 )
         elif (
             inside and not any(node.is_array for node in inside) and self.parts.keys() <= self._arrays.keys()
@@ -228,8 +229,11 @@ class Matching:
         for path, lacking in left.items():
             self._mismatches.add(
                 f"{trees.spell_path(path, 'into')} has no place for {_listed(lacking)}, which the file has "
-                f"there; {_OTHERWISE}"
+                f"there; {_OTHERWISE if self.filled else _NEST}"
             )
+
+    def _top_level(self) -> str:
+        return _listed([node for node in self._stored if len(node.place) == 1])
 
     # like=
 

@@ -131,6 +131,8 @@ def as_source(operation: str, engine: Engine, data: Any, dtype: DType | None = N
         return _import(operation, engine, data)
     elif isinstance(data, np.ma.MaskedArray):
         raise TypeError(f"{operation}: a tensor has no mask; pass the array's .filled(value)")
+    elif hasattr(data, "__await__"):
+        raise TypeError(f"{operation}: needs an array, and got a {type(data).__name__}; await it first")
     elif isinstance(data, list | tuple | range | int | float):
         array = read_list(operation, _as_arrays(operation, engine, data), dtype)
     else:

@@ -10,6 +10,7 @@ import hashlib
 import os
 import re
 import time
+from collections import deque
 from pathlib import Path
 
 TOKEN = r"[0-9a-f]{32}"
@@ -19,6 +20,7 @@ _TEMPORARY = re.compile(rf"\.aiotensor-({TOKEN})\.tmp")
 _NAMES_FOR_EACH_SAVE = 1000
 
 _saves_to_skip: dict[str, int] = {}  # by folder
+_finished: deque[str] = deque(maxlen=1000)  # the tokens of this process's latest saves
 
 
 @functools.cache
@@ -38,8 +40,14 @@ def temporary_name() -> str:
     return f".aiotensor-{new_token()}.tmp"
 
 
+def note_finished(token: str) -> None:
+    _finished.append(token)
+
+
 def is_dead(token: str) -> bool:
-    """Whether the save that made this token can no longer finish."""
+    """Whether the save that made this token has finished, or no longer can."""
+    if token in _finished.copy():
+        return True
     if token.startswith(_machine()):
         try:
             os.kill(int(token[8:14], 16), 0)  # sends nothing

@@ -62,7 +62,8 @@ class Conversions:
             if not steps or not all(isinstance(step, Conversion) for step in steps):
                 raise TypeError(
                     f"{operation}: convert must map field names to conversions, such as at.Convert, "
-                    f"at.Image or at.Pad, or to lists of those, got {given!r:.200}"
+                    f"at.Image or at.Pad, or to lists of those, got {given!r:.200}. The steps of "
+                    "at.augment go in an Image's augment="
                 )
         self._leaders = {f: self._leader_of(f) for f, chain in self.chains.items() if chain[0]._follows}
         # Each draws by its place here. Followers come last, so that adding one changes no other's crops.
@@ -94,9 +95,10 @@ class Conversions:
         """`origins` has each field that can be converted, with something that is equal for the same data."""
         for field in self.chains:
             if field not in origins:
-                named = "no field, as convert={field: conversion} would" if field is None else repr(field)
+                named = "no field" if field is None else repr(field)
                 raise ValueError(
-                    f"{self._operation}: convert names {named}, but the numeric fields are {list(origins)}"
+                    f"{self._operation}: convert names {named}; pass convert={{field: conversion}}, with "
+                    f"fields among {list(origins)}"
                 )
         # Of two columns, one may be the other's mask or depth map, or they may have nothing in common.
         unsaid = [field for field in self._random if self.chains[field][0]._like is None]

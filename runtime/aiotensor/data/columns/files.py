@@ -1,7 +1,7 @@
 """Files: a column with a file for each row."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Self
 
 from aiotensor._native.io.file_ranges import FileRanges
@@ -10,7 +10,16 @@ from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.base import Column
 from aiotensor.data.columns.remote import RemoteEncoded
 from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
-from aiotensor.stores.paths import PackedNames, PathLike, Paths, StorageOptions, as_paths, is_url, pack
+from aiotensor.stores.paths import (
+    PackedNames,
+    PathLike,
+    Paths,
+    StorageOptions,
+    as_paths,
+    is_url,
+    pack,
+    shard_order,
+)
 from aiotensor.stores.remote import StoreSession, Url, without_secrets
 from aiotensor.stores.requests import ObjectVersion
 from aiotensor.stores.rows import RemoteFiles
@@ -23,7 +32,7 @@ class Files(Column):
 
     Args:
         paths: A list of paths or of URLs, whose order is kept; or a pattern such as "photos/**/*.jpg", whose
-            matches are sorted.
+            matches are sorted as text, as by `sorted`.
         storage_options, cache_dir, cache_limit: For URLs: the keyword arguments of `obstore.store.from_url`,
             the folder of the cache, and the most bytes of fetched rows that it keeps.
 
@@ -33,6 +42,7 @@ class Files(Column):
     """
 
     _remote: RemoteFiles | None = None
+    _is_of_pattern = False
 
     def __init__(
         self,
@@ -46,6 +56,7 @@ class Files(Column):
         listed: dict[str, ObjectVersion] = {}
         found = as_paths("Files", paths, order=str, session=session, versions=listed)
         self._paths = PackedNames(pack(found))
+        self._is_of_pattern = isinstance(paths, str | os.PathLike)
         if is_url(found[0]):
             self._fetch_from(session, found, listed, cache)
 
@@ -77,3 +88,27 @@ class Files(Column):
 
     def __repr__(self) -> str:
         return f"Files({len(self):,} paths, from {without_secrets(self._paths[0])!r} on)"
+
+
+def check_pairing(columns: Mapping[Hashable, Column]) -> None:
+    """Refuse two patterns whose rows pair up in one way by text and in another by number.
+
+    As text, 1.jpg comes before 10.jpg, but 1_mask.png after 10_mask.png.
+    """
+    patterns = {c: name for name, c in columns.items() if isinstance(c, Files) and c._is_of_pattern}
+    if len(patterns) < 2:
+        return
+    first, *others = (column.paths for column in patterns)
+    expected = _by_number(first)
+    for name, paths in zip(list(patterns.values())[1:], others, strict=True):
+        for row, own in zip(expected, _by_number(paths), strict=True):
+            if row != own:
+                raise ValueError(
+                    f"Files: sorted as text, column {name!r} pairs {without_secrets(paths[row])} with "
+                    f"{without_secrets(first[row])}, but by their numbers that goes with "
+                    f"{without_secrets(paths[own])}. Pass lists of paths that are in step"
+                )
+
+
+def _by_number(paths: list[str]) -> list[int]:
+    return sorted(range(len(paths)), key=lambda row: shard_order(paths[row]))

@@ -183,7 +183,8 @@ def _check_labels(sizes: Array, label_sizes: Array, most: int | None) -> None:
 
 
 def _documents(name: str, given: Any) -> _Documents:
-    if isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "column_names"):
+    is_name = isinstance(given, str) and given.isidentifier()
+    if is_name or isinstance(given, Mapping) or hasattr(given, "columns") or hasattr(given, "column_names"):
         raise TypeError(f"Packed: {name} is one column, such as table['input_ids'], got {given!r:.100}")
     if is_instance(given, "datasets", "Column") and is_instance(given.source, "datasets", "Dataset"):
         given = Table(given.source, [given.column_name])[given.column_name]

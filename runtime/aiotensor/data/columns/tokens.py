@@ -203,6 +203,11 @@ def _describe(file: BinaryIO, location: Location, size: int, given: DType | None
             f"{raw_dtype.itemsize} bytes. Pass the dtype= that it was written with; if that is right, the "
             "file is truncated"
         )
+    if raw_dtype.itemsize == 8 and np.median(np.abs(np.frombuffer(start, raw_dtype) / 2**48)) >= 1:
+        raise FormatError(
+            f"Tokens: as {raw_dtype.name}, the ids of {path} are over 2**48, so it holds narrower ones. "
+            f"dtype= says what the files hold; for batches of {raw_dtype.name}, give the loader an at.Convert"
+        )
     return _Contents(raw_dtype, 0, size // raw_dtype.itemsize)
 
 

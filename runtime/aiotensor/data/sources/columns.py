@@ -17,6 +17,7 @@ from aiotensor.batches.conversions.base import Conversions
 from aiotensor.batches.maker import BatchMaker, BatchSettings, Draft, check_companions
 from aiotensor.batches.rows import Field, Samples
 from aiotensor.data.columns.base import Column
+from aiotensor.data.columns.files import check_pairing
 from aiotensor.data.columns.given import as_array_column, is_path
 from aiotensor.data.columns.tables.recognize import as_table_column
 from aiotensor.data.drivers import Supply
@@ -47,6 +48,7 @@ class Columns:
         lengths = {name: len(column) for name, column in columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"DataLoader: the columns differ in length: {lengths}")
+        check_pairing(columns)
         settings.conversions.check(
             {n: c if isinstance(c, Column) or is_path(c) else id(c) for n, c in given.items()}
         )

@@ -14,6 +14,7 @@ from aiotensor.arguments import as_integer
 from aiotensor.batches.joined import join
 from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.base import Column
+from aiotensor.data.columns.files import check_pairing
 from aiotensor.data.columns.given import is_path
 from aiotensor.data.columns.tables.recognize import as_table
 from aiotensor.data.sources.columns import as_column
@@ -136,6 +137,7 @@ def _columns_of(number: int, source: Any) -> dict[Hashable, Column]:
     columns = {name: made[id(column)] for name, column in given.items()}
     if len(set((lengths := {name: len(column) for name, column in columns.items()}).values())) > 1:
         raise ValueError(f"Mix: the columns of source {number} differ in length: {lengths}")
+    check_pairing(columns)
     return columns
 
 

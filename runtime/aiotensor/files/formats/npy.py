@@ -44,7 +44,9 @@ def read_header(file: BinaryIO, name: str, size: int) -> NpyHeader:
     magic = file.read(npy_format.MAGIC_LEN)
     if not magic.startswith(npy_format.MAGIC_PREFIX):
         start = magic + file.read(SAMPLE_BYTES)
-        raise wrong_format(name, "a .npy file", start, f"it starts with {magic!r}, not with NumPy's magic")
+        cause = f"it starts with {magic!r}, not with NumPy's magic"
+        cause += "; read a file of token ids with at.Tokens" if name.endswith(".bin") else ""
+        raise wrong_format(name, "a .npy file", start, cause)
     magic += _read_exactly(file, name, npy_format.MAGIC_LEN - len(magic))
     version = npy_format.read_magic(io.BytesIO(magic))
     if version not in _LENGTH_BYTES:

@@ -20,6 +20,13 @@ from aiotensor.torch.offload.layers import Layer, Slot, aligned, all_of, new_sto
 
 Members = Mapping[Slot, Mapping[str, torch.Tensor]]  # the model's tensors in each slot, by their names
 
+_IN_A_RUN = "model."  # the start of its names in a checkpoint of {"model": model, "optimizer": ...}
+_TO_LOAD_A_PART = "To fill only a part of a model, use at.load(into=model, strict=False), and then add it"
+_TO_COMPUTE = (
+    "What a model computes when it is built, such as a rotary table, is not stored: build that module again "
+    "outside the meta device, or the model under accelerate.init_empty_weights()"
+)
+
 
 def _listed(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
@@ -41,28 +48,35 @@ class Checkpoint:
             self._stored = thread.run(describe(path))
         # transformers stores some models without the prefix that they have under a head.
         prefix = f"{getattr(model, 'base_model_prefix', '')}."
-        self._names: dict[Slot, list[str]] = {}
-        for slot, named in members.items():
-            for spellings in (named, [n.removeprefix(prefix) for n in named], [prefix + n for n in named]):
-                if found := [name for name in spellings if name in self._stored]:
-                    self._names.setdefault(slot, found)
+        self._names = self._find("", prefix)
+        if not self._names and any(name.startswith(_IN_A_RUN) for name in self._stored):
+            self._stored = {name: info for name, info in self._stored.items() if name.startswith(_IN_A_RUN)}
+            self._names = self._find(_IN_A_RUN, prefix)
         self._check()
+
+    def _find(self, root: str, prefix: str) -> dict[Slot, list[str]]:
+        names: dict[Slot, list[str]] = {}
+        for slot, named in self._members.items():
+            for spellings in (named, [n.removeprefix(prefix) for n in named], [prefix + n for n in named]):
+                if found := [root + name for name in spellings if root + name in self._stored]:
+                    names.setdefault(slot, found)
+        return names
 
     def _check(self) -> None:
         unused = sorted(self._stored.keys() - {name for names in self._names.values() for name in names})
-        # A real parameter keeps its values, as an adapter's should, unless the file may have renamed it.
-        lacking = [
-            name
-            for slot, named in self._members.items()
-            for name, tensor in named.items()
-            if slot not in self._names and (tensor.is_meta or (slot.is_parameter and unused))
-        ]
+        tensors = [(slot, *item) for slot, named in self._members.items() for item in named.items()]
+        # Beside parameters on the meta device, a real one has been given its values, as an adapter has.
+        keeps_real = not unused and any(slot.is_parameter and tensor.is_meta for slot, _, tensor in tensors)
+        lacking = {
+            name: slot
+            for slot, name, tensor in tensors
+            if slot not in self._names and (tensor.is_meta or (slot.is_parameter and not keeps_real))
+        }
         if lacking:
             raise ValueError(
-                f"Offload.add: the checkpoint lacks {_listed(lacking)}. "
+                f"Offload.add: the checkpoint lacks {_listed(list(lacking))}. "
                 + (f"It has {_listed(unused)}, which the model lacks; is it this model's? " if unused else "")
-                + "What a model computes when it is built, such as a rotary table, is not stored: build that "
-                "module again outside the meta device, or the model under accelerate.init_empty_weights()"
+                + (_TO_LOAD_A_PART if all(slot.is_parameter for slot in lacking.values()) else _TO_COMPUTE)
             )
         if misfits := [
             f"{name} is {self._stored[name].shape} there and {tuple(slot.shape)} in the model"
