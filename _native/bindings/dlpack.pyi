@@ -1,5 +1,5 @@
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 from typing_extensions import disjoint_base
 
@@ -31,5 +31,3 @@ class ImportedTensor:
     guard: Callable[[str], None] | None
     def __new__(cls, capsule: object) -> Self: ...
     def __buffer__(self, flags: int, /) -> memoryview: ...
-
-def copy_if_small(producer: object, most_bytes: int, dtype_of: Callable[[tuple[int, int]], Any]) -> Any: ...

@@ -1,11 +1,8 @@
 """DLPack capsules, out and in, in both the versioned and the legacy form."""
 
-from numpy import empty
-
-from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.object cimport PyObject
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memcpy
 from libcpp.unordered_set cimport unordered_set
 from libcpp.vector cimport vector
 
@@ -27,19 +24,6 @@ cdef enum:
     IS_COPIED = 2
     CPU = 1
     OPENCL = 4
-
-
-cdef struct DLTensor:
-    void* data
-    int32_t device_type
-    int32_t device_id
-    int32_t ndim
-    uint8_t code
-    uint8_t bits
-    uint16_t lanes
-    int64_t* shape
-    int64_t* strides
-    uint64_t byte_offset
 
 
 cdef struct Legacy:
@@ -225,73 +209,3 @@ cdef class ImportedTensor:
     def __getbuffer__(self, Py_buffer* view, int flags):
         cdef char* start = <char*>(self.handle + self.offset - self.below) if self.span else <char*>""
         PyBuffer_FillInfo(view, self, start, self.span, self.read_only, flags)
-
-
-cdef struct Exchange:
-    # The table of C functions that a producer's type offers since DLPack 1.3.
-    uint32_t major
-    uint32_t minor
-    void* older
-    void* allocate
-    void* export_managed
-    void* import_managed
-    int (*describe)(PyObject* producer, DLTensor* tensor) except -1
-
-
-cdef bint is_compact(DLTensor* tensor) noexcept:
-    cdef int64_t stride = 1
-    for axis in reversed(range(tensor.ndim if tensor.strides != NULL else 0)):
-        if tensor.shape[axis] != 1 and tensor.strides[axis] != stride:
-            return False
-        stride *= tensor.shape[axis]
-    return True
-
-
-cdef bint fits_its_storage(producer, DLTensor* tensor) except -1:
-    # PyTorch describes a tensor even if its storage has shrunk, or has no memory and so starts at address 0.
-    cdef int64_t size = 1
-    for axis in range(tensor.ndim):
-        size *= tensor.shape[axis]
-    cdef int64_t first = producer.storage_offset(), nbytes = producer.untyped_storage().nbytes()
-    cdef int64_t itemsize = tensor.bits // 8
-    cdef size_t start = <size_t>tensor.data + tensor.byte_offset - first * itemsize
-    return start != 0 and (first + size) * itemsize <= nbytes
-
-
-cdef enum:
-    FLOAT = 2  # DLPack's type codes
-    COMPLEX = 5
-
-
-def copy_if_small(producer, size_t most_bytes, dtype_of):
-    """A NumPy copy of a contiguous PyTorch tensor on the host, with no capsule; None for any other.
-
-    `dtype_of` gives the dtype for a DLPack element, or None.
-    """
-    capsule = getattr(type(producer), "__dlpack_c_exchange_api__", None)
-    if not PyCapsule_IsValid(<PyObject*>capsule, "dlpack_exchange_api"):
-        return None
-    cdef Exchange* exchange = <Exchange*>PyCapsule_GetPointer(<PyObject*>capsule, "dlpack_exchange_api")
-    if exchange.major != 1 or exchange.describe == NULL:
-        return None
-    cdef DLTensor tensor
-    exchange.describe(<PyObject*>producer, &tensor)
-    if tensor.device_type != CPU or tensor.data == NULL or tensor.lanes != 1 or not is_compact(&tensor):
-        return None
-    cdef size_t nbytes = tensor.bits // 8
-    cdef list shape = [tensor.shape[axis] for axis in range(tensor.ndim)]
-    for axis in range(tensor.ndim):
-        nbytes *= tensor.shape[axis]
-    if nbytes > most_bytes or not fits_its_storage(producer, &tensor):
-        return None
-    # A lazy conjugate, and its imaginary part, have a sign that is not in their bytes.
-    if tensor.code == COMPLEX or tensor.code == FLOAT and producer.is_neg():
-        return None
-    if (dtype := dtype_of((tensor.code, tensor.bits))) is None:
-        return None
-    copy = empty(shape, dtype)
-    cdef Py_buffer view
-    PyObject_GetBuffer(copy, &view, PyBUF_WRITABLE)
-    memcpy(view.buf, <char*>tensor.data + tensor.byte_offset, nbytes)
-    PyBuffer_Release(&view)
-    return copy

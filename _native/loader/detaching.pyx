@@ -10,16 +10,12 @@ from cpython.list cimport PyList_GET_ITEM
 from cpython.object cimport PyObject
 from cpython.ref cimport Py_REFCNT, _Py_REFCNT
 
+from aiotensor._native.loader.small_tensors cimport SampleStack, is_constant
+
 cdef type ndarray = np.ndarray
-cdef type generic = np.generic
 
 cdef enum:
     MOST_DEPTH = 32
-
-
-cdef inline bint is_constant(value) noexcept:
-    cdef type kind = type(value)
-    return kind is int or kind is float or kind is str or kind is bytes or kind is bool or value is None
 
 
 cdef inline bint has_others(value) noexcept:
@@ -38,26 +34,51 @@ cdef owning_array(array, bint* is_shared):
 
 
 cdef class Detacher:
-    """`detach_other` takes this and the arguments of `detach`, for all but arrays and built-in containers."""
+    """`detach_other` takes this and the arguments of `detach`, for all but arrays and built-in containers.
+
+    With a `stack`, it serves one batch, whose samples go there for as long as they fit.
+    """
 
     cdef object detach_other
     cdef dict copies  # by identity, so that a sample's two fields with one value still have one
+    cdef SampleStack stack
 
-    def __cinit__(self, detach_other):
-        self.detach_other = detach_other
+    def __cinit__(self, detach_other, SampleStack stack=None):
+        self.detach_other, self.stack = detach_other, stack
         self.copies = {}
 
     def detach_last(self, list samples not None):
         """Detach the sample that was just appended, which the caller must hold in no variable."""
         cdef Py_ssize_t last = len(samples) - 1
+        if self.stack is not None:
+            if self.stack.count == last and self.stack.add(samples[last]):
+                samples[last] = None
+                return
+            self.unstack(samples)
         cdef PyObject* sample = PyList_GET_ITEM(samples, last)
         cdef bint is_shared = _Py_REFCNT(sample) > 1
         samples[last] = self.detach(samples[last], is_shared, False, 0)
         if self.copies:
             self.copies.clear()
 
+    cdef unstack(self, list samples):
+        samples[: self.stack.count] = self.stack
+        self.stack = None
+
+    def finish(self, list samples not None):
+        """The batch's samples: the stack, if it has them all, or else the list."""
+        if self.stack is not None:
+            if 0 < self.stack.count == len(samples) == self.stack.capacity:
+                return self.stack
+            self.unstack(samples)
+        return samples
+
+    @property
+    def is_stacking(self):
+        return self.stack is not None
+
     cpdef detach(self, value, bint is_shared, bint in_list, int depth):
-        if is_constant(value) or isinstance(value, generic) and value.base is None or depth > MOST_DEPTH:
+        if is_constant(value) or depth > MOST_DEPTH:
             return value
         if type(value) is list or type(value) is tuple:
             return self.detach_items(value, is_shared, in_list or type(value) is list, depth)

@@ -240,6 +240,7 @@ REFILLS = {
     "view": lambda: refill(np.zeros(4), lambda buffer: {"x": buffer[:2]}),
     "read-only view": lambda: refill(np.zeros(1), lambda buffer: (np.broadcast_to(buffer, 2),)),
     "tensor": lambda: refill(torch.zeros(2), lambda buffer: Pair(buffer[:], 0)),
+    "tensor in a dict": lambda: refill(torch.zeros(2), lambda buffer: {"x": buffer, "y": 0}),
     "large tensor": lambda: refill(torch.zeros(30_000), lambda buffer: buffer[1:]),
     "tensor on an array": lambda: refill(np.zeros(30_000), torch.from_numpy),
     "array on a tensor": lambda: refill(torch.zeros(2), torch.Tensor.numpy),

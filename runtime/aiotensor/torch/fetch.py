@@ -5,9 +5,10 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import IterableDataset, Subset, default_collate, get_worker_info
 
 from aiotensor._native.loader.order import SampleOrder
+from aiotensor._native.loader.small_tensors import SampleStack
 from aiotensor.batches.collate.detaching import Detaching
 from aiotensor.batches.listed import Unreadable
 from aiotensor.data.randomness import SampleScope
@@ -57,6 +58,15 @@ def _take(recipe: Recipe, order: SampleOrder, stream: Iterator[Any], number: int
     return samples
 
 
+def _collated(whole: Any) -> Any:
+    """What `default_collate` would make of a stack's samples."""
+    if type(whole) is dict:
+        return {key: default_collate(c) if type(c) is list else c for key, c in whole.items()}
+    if type(whole) is tuple:
+        return [default_collate(tuple(c)) if type(c) is list else c for c in whole]  # type: ignore[arg-type]
+    return whole
+
+
 class BatchFetcher:
     """Serves one pass of one copy of the dataset, from `place` on. `worker` says which, of how many."""
 
@@ -66,7 +76,9 @@ class BatchFetcher:
         self._recipe = recipe
         self._is_stream = isinstance(recipe.dataset, IterableDataset)
         self._order = positions_of(seed, worker if self._is_stream else recipe.share)
-        self._detach = Detaching(False).detacher().detach_last
+        self._detaching = Detaching(False)
+        # In a worker, `default_collate` stacks into shared memory.
+        self._stacks = recipe.collate is default_collate and get_worker_info() is None
         self.mark: Mark = {}  # after the last batch, or the end of a stream
         if not self._is_stream:
             restore_own_state(recipe.dataset, place.mark)
@@ -102,6 +114,8 @@ class BatchFetcher:
         return self._collate(samples, steps)
 
     def _collate(self, samples: Any, steps: range) -> Any:
+        if type(samples) is SampleStack:
+            return _collated(samples.whole())
         if isinstance(collate := self._recipe.collate, ConvertingCollate):
             return collate.collate_at(samples, self._order, steps)
         return collate(samples)
@@ -116,11 +130,13 @@ class BatchFetcher:
             scope.step = steps
             return read_all(keys)
         samples: list[Any] = []
+        detacher = self._detaching.detacher(len(steps) if self._stacks else 0)
         for scope.step, key in zip(steps, keys, strict=True):
-            if samples:  # the last is collated before the dataset can change it
-                self._detach(samples)
             samples.append(dataset[key])
-        return samples
+            # The last is collated before the dataset can change it.
+            if len(samples) < len(steps) or detacher.is_stacking:
+                detacher.detach_last(samples)
+        return detacher.finish(samples)
 
     def _collate_chunk(self, number: int, samples: list[Any], mark: Mark | None) -> Any:
         if type(samples[0]) is Unreadable:

@@ -150,6 +150,17 @@ class Collation:
             return constant(list(values))
         return constant(trees.map_leaves(list(values), PendingArray, self._as_output))
 
+    def stacked(self, whole: Any, path: Path = ()) -> Builder:
+        """For `SampleStack.whole`."""
+        if isinstance(whole, dict):
+            return self._mapping(whole, lambda key: self.stacked(whole[key], (key,)))
+        if isinstance(whole, tuple):
+            return _sequence(whole, [self.stacked(column, (i,)) for i, column in enumerate(whole)])
+        if isinstance(whole, list):
+            return self.stack(whole, path)
+        field = self._field(path)
+        return self._read(field, Dense(field, [whole]), len(whole), None)
+
     def _as_output(self, pending: PendingArray) -> Any:
         return self._settings.output(wrap_array(self._settings.engine, self._wait(pending.event)))
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from aiotensor._native.loader.order import SampleOrder
 from aiotensor._native.loader.queue import PendingBatch
+from aiotensor._native.loader.small_tensors import SampleStack
 from aiotensor.batches.collate.collation import Collation
 from aiotensor.batches.collate.detaching import Detaching
 from aiotensor.batches.listed import describe
@@ -26,7 +27,7 @@ class FetchResult:
 
     keys: list[Any] = field(default_factory=list)
     steps: Sequence[int] = ()
-    samples: Any = field(default_factory=list)  # a list, unless `__getitems__` gave something else
+    samples: Any = field(default_factory=list)  # a list, a `SampleStack`, or what `__getitems__` gave
     errors: list[Exception] = field(default_factory=list)
 
     @classmethod
@@ -106,6 +107,8 @@ class Collator:
         collation = Collation(self._maker.settings, self._order, keys, fetched.steps, self._wait, has_pending)
         if self.collate is not None:
             build = collation.adopt(samples)
+        elif type(samples) is SampleStack:
+            build = collation.stacked(samples.whole())
         elif isinstance(samples, Sized) and not isinstance(samples, Mapping) and len(samples) == len(keys):
             build = collation.stack(list(samples))  # type: ignore[call-overload]
         else:

@@ -14,14 +14,12 @@ from typing import Any
 import numpy as np
 
 from aiotensor import array_sources, trees
-from aiotensor._native.bindings.dlpack import copy_if_small
 from aiotensor._native.loader.detaching import Detacher
+from aiotensor._native.loader.small_tensors import SMALL_BYTES, SampleStack, copy_if_small
 from aiotensor.dtypes import Array, DType, Element, from_dlpack_element
 from aiotensor.events import WaitEvent
 from aiotensor.interop.torch_storage import check_array, guard_of_tensor
 from aiotensor.tensor import Tensor
-
-_SMALL = 64 << 10  # bytes that take less time to copy than it takes to learn who else has them
 
 
 class PendingArray(np.ndarray[Any, Any]):
@@ -49,9 +47,18 @@ class Detaching:
         self._unpacks = unpacks
         self.has_pending = False
 
-    def detacher(self) -> Detacher:
-        """For one thread or task."""
-        return Detacher(self._detach)
+    def detacher(self, stacked: int = 0) -> Detacher:
+        """For one thread or task. With `stacked`, for one batch of that many, which it tries to stack."""
+        return Detacher(self._detach, SampleStack(stacked, self._new_column) if stacked else None)
+
+    def _new_column(self, tensor: Any, element: Element, rows: int) -> tuple[Any, int] | None:
+        if not self._unpacks:
+            column = tensor.new_empty((rows, *tensor.shape))
+            return (column, column.data_ptr()) if type(column) is type(tensor) and column.is_cpu else None
+        if (dtype := _dtype_of(element)) is None:
+            return None
+        array = np.empty((rows, *tensor.shape), dtype)
+        return array, array.ctypes.data
 
     def _detach(self, detacher: Detacher, value: Any, is_shared: bool, in_list: bool, depth: int) -> Any:
         torch: Any = sys.modules.get("torch")
@@ -78,9 +85,9 @@ class Detaching:
     def _detach_tensor(self, tensor: Any, is_shared: bool, in_list: bool) -> Any:
         try:
             becomes_array = self._unpacks and not in_list
-            if becomes_array and (copy := copy_if_small(tensor, _SMALL, _dtype_of)) is not None:
+            if becomes_array and (copy := copy_if_small(tensor, _dtype_of)) is not None:
                 return copy
-            is_large = tensor.nbytes > _SMALL
+            is_large = tensor.nbytes > SMALL_BYTES
         except (BufferError, RuntimeError):  # it is sparse or nested, or has no memory
             return tensor
         if is_large and not is_shared:

@@ -53,7 +53,8 @@ class DatasetSource(IndexedSource):
     def __init__(self, settings: Settings, dataset: Any, skips: bool) -> None:
         super().__init__(settings, dataset)
         self._detaching = Detaching(settings.collate is None)
-        self._fetcher = fetcher = SampleFetcher(dataset, skips, self._detaching)
+        stacks = settings.collate is None and not settings.batches.conversions.chains
+        self._fetcher = fetcher = SampleFetcher(dataset, skips, self._detaching, stacks)
         self.is_async = fetcher.is_async
         self._has_state = has_own_state(dataset)
         usual = _ASYNC_BATCHES if fetcher.is_batched else _ASYNC_SAMPLES
