@@ -5,7 +5,7 @@ that has two memories and so shows sync mistakes. Besides, it runs:
 
 - the first case of each test on "cpu" too, with the other loop;
 - the tests of the back ends and the random programs on every device;
-- of the tests marked `slow`, only the first in each file.
+- of the tests marked `slow`, only the first in each file; and none that is marked `slowest`.
 
 "rest" is all that "quick" leaves out, and "all" is both.
 """
@@ -65,6 +65,8 @@ def quick(items):
         first, function = variants[0], function_of(variants[0])
         # By the name alone, so that a test keeps its loop when others are added.
         loop, other_loop = LOOPS if zlib.crc32(function.encode()) % 2 else LOOPS[::-1]
+        if first.get_closest_marker("slowest"):
+            continue
         if first.get_closest_marker("slow"):
             if first.path not in files_with_slow:
                 files_with_slow.add(first.path)

@@ -153,6 +153,7 @@ def test_the_gpu_benchmark_runs_through(device, monkeypatch):
     changes = sizes | {"DEVICE": "cpu", "race": lambda trials, rounds=2: harness.race(trials, 2)}
     for name, value in changes.items():
         monkeypatch.setattr(gpu, name, value)
+    monkeypatch.setattr("harness.gc", mock.Mock())  # its collections would take most of the time
 
     async def measure():
         async with at.Runtime("emulated") as rt:  # PyTorch's CPU build cannot reach the stand-in's memory
@@ -163,6 +164,7 @@ def test_the_gpu_benchmark_runs_through(device, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:'pin_memory' argument", "ignore:.*CUDA is not available")
 @pytest.mark.parametrize("device", ["dry-run"], indirect=True)
+@pytest.mark.slowest
 def test_the_gpu_jobs_run_through(device, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     jobs, jpeg = importlib.import_module("gpu_jobs"), io.BytesIO()

@@ -11,7 +11,7 @@ import pytest
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fine_tune.py"
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.torch
 @pytest.mark.timeout(400)
 def test_a_killed_run_resumes_bit_for_bit():

@@ -38,7 +38,7 @@ def torchrun(folder, ranks, steps):
             process.terminate()  # torchrun passes it on
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 def test_a_run_that_changes_its_ranks_has_the_steps_of_one_that_never_stopped(tmp_path):
     torchrun(tmp_path, 2, 13)
     torchrun(tmp_path, 3, 40)

@@ -438,6 +438,7 @@ def planted_failures_are_not_logged(logged):
     logging.getLogger("aiotensor").removeFilter(is_news)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(3600 if SOAK else 300)
 @pytest.mark.parametrize(("unit", "programs"), [(512, 80), (1280 << 10, 3)], ids=["small", "several chunks"])
 def test_programs_match_the_serial_model(device, unit, programs):

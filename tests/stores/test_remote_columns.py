@@ -386,7 +386,7 @@ def test_a_large_local_shard_is_scanned_once_for_each_version(cpu, tmp_path, mon
 # A real S3 server
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
 @pytest.mark.torch
 def test_training_from_shards_in_s3_resumes_without_reading_what_it_has_passed(s3, tmp_path, monkeypatch):
     import torch

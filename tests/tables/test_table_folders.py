@@ -165,7 +165,8 @@ def test_errors_name_the_url_without_its_secret(web):
         at.Table(f"{web.url}/data/")
 
 
-@pytest.mark.slow
+@pytest.mark.slowest
+@pytest.mark.parametrize("device", ["cpu"])
 def test_a_partitioned_folder_on_a_real_s3_server(cpu, root, tmp_path):
     if shutil.which("weed") is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("SeaweedFS's `weed` is not on PATH")
