@@ -133,7 +133,7 @@ class Loads:
         ours = worst.pop(OURS)
         return [
             f"worst loop delay {duration(ours)} (target {duration(MOST_DELAY)}{verdict(ours <= MOST_DELAY)})",
-            *(f"worst loop delay with {name}: {duration(delay)}" for name, delay in worst.items()),
+            f"the best peer's {duration(min(worst.values()))}",
         ]
 
 

@@ -249,17 +249,13 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def memory_row(folder: Path) -> Row:
-    began = time.perf_counter()
     peaks = [
         int(subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, folder, n])) for n in ("1", "10")
     ]
-    seconds = time.perf_counter() - began
     note = (
         f"peak resident memory {peaks[0] / 1024:.0f} MiB, and {peaks[1] / 1024:.0f} MiB for ten times as many"
     )
-    return Row(
-        "Two processes: an epoch of 400 JPEGs, and one of 4,000", {OURS: Timing([seconds] * 2)}, note=note
-    )
+    return Row("An epoch of 400 JPEGs", {}, note=note)
 
 
 def opening_row(work: str, open_source: Callable[[], Any], note: str) -> Row:

@@ -158,7 +158,7 @@ async def measure_work(rt: at.Runtime, pool: ThreadPoolExecutor, work: Work, fol
     )
     return [
         Row(f"loader, {work.name}", timings, work.target, set_aside(timings, floors.BARE_C), rate),
-        Row(f"p99 lateness of a 1 ms heartbeat, {work.name}", lateness, 1),
+        Row(f"heartbeat, {work.name}", lateness, 1),
     ]
 
 
@@ -168,7 +168,7 @@ async def peak_in_batches(device: str, samples: int) -> str:
             pass
         peaks = [pool.peak / (BATCH * 3 * 32 * 32 * 4) for pool in (rt.stats().host, rt.stats().device)]
     assert max(peaks) <= PREFETCH + 2
-    return f"{device}, {samples:,} samples: {peaks[0]:g} on the host and {peaks[1]:g} on the device"
+    return f"{max(peaks):g} for {samples:,} samples on {device}"
 
 
 async def measure() -> list[Row]:

@@ -67,19 +67,23 @@ def machine() -> str:
     )
 
 
-def line(row: Row) -> str:
+def line(row: Row, said: set[str]) -> str:
+    """`said` has the remarks of earlier rows, which are not made again."""
     others = sorted((t.median, f"{name}: {t}") for name, t in row.timings.items() if name != OURS)
-    beside = [text for _, text in others] + [f"*{name}: {timing}*" for name, timing in row.floors.items()]
+    beside = [text for _, text in others[:2]] + [f"*{name}: {timing}*" for name, timing in row.floors.items()]
     ratio = "" if row.ratio is None else f"**{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×**"  # noqa: RUF001
     if row.ratio is not None and row.target is not None:
         ratio += f" (goal {row.target:g}{'' if row.ratio >= row.target else ', missed'})"
-    ours = "<br>".join(filter(None, [str(row.timings.get(OURS, "")), row.note.replace("\n    ", "<br>")]))
+    note = "; ".join(remark for remark in row.note.split("; ") if remark not in said)
+    said.update(row.note.split("; "))
+    ours = "<br>".join(filter(None, [str(row.timings.get(OURS, "")), note.replace("\n    ", "<br>")]))
     return f"| {row.work} | {ours} | {'<br>'.join(beside)} | {ratio} |"
 
 
 def section(title: str, name: str, rows: list[Row]) -> str:
-    head = f"### {title}\n\n`benchmarks/{name}.py`\n\n"
-    timed = [line(row) for row in rows if row.timings]
+    head = f"### {title}: `{name}.py`\n\n"
+    said: set[str] = set()
+    timed = [line(row, said) for row in rows if row.timings]
     table = ["| Work | aiotensor | Beside it | Ratio |", "|---|---|---|---|", *timed] if timed else []
     notes = [f"- {row.work}: {row.note}" for row in rows if not row.timings]
     return head + "\n\n".join("\n".join(lines) for lines in (table, notes) if lines)

@@ -9,7 +9,7 @@ import numpy as np
 
 import aiotensor as at
 from aiotensor.events import UserEvent
-from harness import OURS, Row, main, race
+from harness import Row, duration, main, race
 
 COUNTS = (1_000, 10_000, 100_000)
 WIDTH = 64  # bytes in a row: so few that the bookkeeping is all that is timed
@@ -165,18 +165,16 @@ async def trial(shape: Shape, count: int) -> float:
 
 
 async def measure() -> list[Row]:
-    rows = []
+    legend = f"the time for one of {COUNTS[-1]:,} pending operations, and against one of {COUNTS[0]:,}"
+    rows = [Row("Each line", {}, note=legend)]
     for work, shape in SHAPES.items():
         timings = await race(
             {f"{count:,} pending": partial(trial, shape, count) for count in COUNTS}, rounds=3
         )
         fewest, *_, most = timings.values()
-        timings.popitem()
         growth = most.median / fewest.median
-        note = f"{growth:.2f}x the cost at {COUNTS[0]:,}{'' if growth <= FLAT else ', NOT FLAT'}"
-        rows.append(
-            Row(f"one of {COUNTS[-1]:,} pending operations: {work}", {OURS: most}, None, timings, note)
-        )
+        note = f"{duration(most.median)}, {growth:.2f}x{'' if growth <= FLAT else ', NOT FLAT'}"
+        rows.append(Row(work, {}, note=note))
     return rows
 
 

@@ -68,12 +68,13 @@ async def measure() -> list[Row]:
         return duration(statistics.median(seconds for seconds, _ in rounds))
 
     small, large = by_size
-    return [
+    legend = "the call's time at 1 MiB and at 1 GiB; the worst lateness of a heartbeat"
+    return [Row("Each line", {}, note=legend)] + [
         Row(
-            f"stall: {name}",
+            name,
             {},
-            note=f"the call takes {call_time(small[name])} at 1 MiB and {call_time(rounds)} at 1 GiB; "
-            f"the heartbeat is at worst {duration(max(late for _, late in rounds))} late",
+            note=f"{call_time(small[name])} and {call_time(rounds)}; "
+            f"{duration(max(late for _, late in rounds))} late",
         )
         for name, rounds in large.items()
     ]

@@ -26,6 +26,8 @@ class Embedder:
     """A transformer whose embedding of a text is the mean over its tokens, scaled to length 1."""
 
     def __init__(self, rt: at.Runtime, name: str) -> None:
+        # oneDNN keeps a kernel for each shape that it has met, and nearly every batch here has a new one.
+        torch.backends.mkldnn.enabled = False
         self.rt = rt
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self.model = AutoModel.from_pretrained(name).to(rt.device).eval().requires_grad_(False)

@@ -133,16 +133,21 @@ def entries(text):
 SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", REFERENCE, re.M | re.S))
 CLASSES = [name for name in SECTIONS if name in at.__all__]
 FUTURE = {"add_done_callback", "remove_done_callback", "get_loop", "done", "cancelled", "result", "exception"}
+MAPPING = {"keys", "values", "items", "get"}
 
 
 def test_the_reference_has_every_exported_name_and_no_other():
-    others = {spelled(name, getattr(at, name)) for name in at.__all__ if name not in CLASSES}
+    things = {name: getattr(at, name) for name in at.__all__ if name not in CLASSES}
+    constructors = {
+        name: things[name].__init__ for name in ("Convert", "Image", "Mask", "Boxes", "Pad", "Tokens", "Mix")
+    }
+    others = {spelled(name, thing) for name, thing in (things | constructors).items()}
     assert entries("".join(text for name, text in SECTIONS.items() if name not in CLASSES)) == others
 
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_the_reference_has_every_member_and_its_signature(name):
     kind = getattr(at, name)
-    public = [member for member in dir(kind) if member[0] != "_" and member not in FUTURE]
+    public = [member for member in dir(kind) if member[0] != "_" and member not in FUTURE | MAPPING]
     listed = entries(SECTIONS[name])
     assert listed - {spelled(name, kind.__init__)} == {spelled(m, getattr(kind, m)) for m in public}
