@@ -130,7 +130,7 @@ def entries(text):
     return {entry for cell in cells for entry in re.findall("`(.*?)`", cell)}
 
 
-SECTIONS = dict(re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", REFERENCE, re.M | re.S))
+SECTIONS = dict(re.findall(r"^## ([\w ]+)\n(.*?)(?=^## |\Z)", REFERENCE, re.M | re.S))
 CLASSES = [name for name in SECTIONS if name in at.__all__]
 FUTURE = {"add_done_callback", "remove_done_callback", "get_loop", "done", "cancelled", "result", "exception"}
 MAPPING = {"keys", "values", "items", "get"}
