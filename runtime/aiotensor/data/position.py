@@ -62,12 +62,13 @@ class Loop:
 
     def deliver(self, count: Callable[..., object], *arguments: Any) -> None:
         """Call `count` for a batch that is handed out, once whatever reads ahead has passed it on."""
+        if self._read_ahead is None:
+            self._read_ahead = batches_read_ahead()
         if self._receipts is not None:
             self._receipts.add(partial(count, *arguments))
-        elif self._read_ahead == 0:
+        elif not self._read_ahead:
             count(*arguments)
         else:
-            self._read_ahead = self._read_ahead or batches_read_ahead()
             self._held.append(partial(count, *arguments))
             if len(self._held) > self._read_ahead:
                 self._held.popleft()()

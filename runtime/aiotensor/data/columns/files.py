@@ -1,14 +1,19 @@
 """Files: a column with a file for each row."""
 
+import itertools
 import os
 from collections.abc import Hashable, Mapping
+from functools import cached_property
 from typing import Self
+
+import numpy as np
 
 from aiotensor._native.io.file_ranges import FileRanges
 from aiotensor.batches.fetched import Encoded
 from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.base import Column
 from aiotensor.data.columns.remote import RemoteEncoded
+from aiotensor.dtypes import Array
 from aiotensor.stores.cache import DEFAULT_LIMIT, Cache
 from aiotensor.stores.paths import (
     PackedNames,
@@ -78,6 +83,12 @@ class Files(Column):
         """The absolute path or the URL of each row, in a new list."""
         return os.fsdecode(self._paths.data).split("\0")[:-1]
 
+    @cached_property
+    def _by_number(self) -> Array:
+        """The rows, sorted with the numbers in their paths as numbers."""
+        keys = list(map(shard_order, self.paths))
+        return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+
     def __len__(self) -> int:
         return len(self._paths)
 
@@ -96,19 +107,11 @@ def check_pairing(columns: Mapping[Hashable, Column]) -> None:
     As text, 1.jpg comes before 10.jpg, but 1_mask.png after 10_mask.png.
     """
     patterns = {c: name for name, c in columns.items() if isinstance(c, Files) and c._is_of_pattern}
-    if len(patterns) < 2:
-        return
-    first, *others = (column.paths for column in patterns)
-    expected = _by_number(first)
-    for name, paths in zip(list(patterns.values())[1:], others, strict=True):
-        for row, own in zip(expected, _by_number(paths), strict=True):
-            if row != own:
-                raise ValueError(
-                    f"Files: sorted as text, column {name!r} pairs {without_secrets(paths[row])} with "
-                    f"{without_secrets(first[row])}, but by their numbers that goes with "
-                    f"{without_secrets(paths[own])}. Pass lists of paths that are in step"
-                )
-
-
-def _by_number(paths: list[str]) -> list[int]:
-    return sorted(range(len(paths)), key=lambda row: shard_order(paths[row]))
+    for (first, _), (other, name) in itertools.pairwise(patterns.items()):
+        for place in np.flatnonzero(first._by_number != other._by_number)[:1]:
+            row, own = first._by_number[place], other._by_number[place]
+            paths = other._paths[row], first._paths[row], other._paths[own]
+            raise ValueError(
+                "Files: sorted as text, column {!r} pairs {} with {}, but by their numbers that goes with "
+                "{}. Pass lists of paths that are in step".format(name, *map(without_secrets, paths))
+            )
