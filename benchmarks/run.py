@@ -70,7 +70,7 @@ def machine() -> str:
 def line(row: Row, said: set[str]) -> str:
     """`said` has the remarks of earlier rows, which are not made again."""
     others = sorted((t.median, f"{name}: {t}") for name, t in row.timings.items() if name != OURS)
-    beside = [text for _, text in others[:2]] + [f"*{name}: {timing}*" for name, timing in row.floors.items()]
+    beside = [text for _, text in others[:1]] + [f"*{name}: {timing}*" for name, timing in row.floors.items()]
     ratio = "" if row.ratio is None else f"**{row.ratio:,.{0 if row.ratio >= 10 else 2}f}×**"  # noqa: RUF001
     if row.ratio is not None and row.target is not None:
         ratio += f" (goal {row.target:g}{'' if row.ratio >= row.target else ', missed'})"

@@ -60,7 +60,7 @@ async def compare(work: str, dataset: Any, batch_size: int, target: float, round
     ours = set_aside(timings, *(name for name in trials if name.startswith(OURS)))
     best = min(ours, key=lambda name: ours[name].median)
     note = f"{len(dataset) / ours[best].median:,.0f} samples/s by {best}"
-    return Row(f"{work}, batches of {batch_size}", {OURS: ours[best], **timings}, target, ours, note)
+    return Row(f"{work}, batches of {batch_size}", {OURS: ours.pop(best), **timings}, target, ours, note)
 
 
 async def measure() -> list[Row]:
