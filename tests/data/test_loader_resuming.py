@@ -272,6 +272,35 @@ async def test_a_break_out_of_a_pipeline_keeps_the_place_of_its_consumer(cpu, op
 
 
 @both_loaders
+async def test_behind_a_wrapper_in_a_pipeline_only_the_wrapper_gets_a_state(cpu, open_loader):
+    loader, resumed = (open_loader(cpu, np.arange(50), 10) for _ in range(2))
+    states = []
+    async for state in at.Pipeline(loader.state_dict() for _ in loader).prefetch(10):
+        states.append(state)
+        with pytest.raises(RuntimeError, match="through a wrapper"):
+            loader.state_dict()
+    for state, rest in (states[1], range(20, 50)), (loader.state_dict(), range(50)):
+        resumed.load_state_dict(state)
+        assert rows(resumed) == list(rest)
+
+
+def test_a_stream_may_give_the_state_of_a_loader_inside_it(cpu):
+    class Around:
+        def __init__(self):
+            self.inner = ours(cpu, np.arange(12), 1)
+            self.state_dict, self.load_state_dict = self.inner.state_dict, self.inner.load_state_dict
+
+        def __iter__(self):
+            return (int(batch[0]) for batch in self.inner)
+
+    loader, resumed = (ours(cpu, Around(), 3) for _ in range(2))
+    states = [loader.state_dict() for _ in loader]
+    for state, rest in (states[1], range(6, 12)), (loader.state_dict(), range(12)):
+        resumed.load_state_dict(state)
+        assert rows(resumed) == list(rest)
+
+
+@both_loaders
 async def test_behind_an_unordered_pipeline_there_is_no_state(cpu, open_loader):
     loader = open_loader(cpu, np.arange(50), 10)
     async with at.Pipeline(loader).map(len, 2, ordered=False) as pipeline:

@@ -6,7 +6,6 @@ import pickle
 import shutil
 
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -79,9 +78,15 @@ def test_partitions_are_columns(cpu, root, table_at, writer):
     if writer == "pandas":
         pd.DataFrame(values).to_parquet(root, partition_cols=["_year", "the city"])
     else:
-        pl.DataFrame(values).write_parquet(root, partition_by=["_year", "the city"])
+        frame = pytest.importorskip("polars").DataFrame(values)
+        frame.write_parquet(root, partition_by=["_year", "the city"])
     assert rows(cpu, pickle.loads(pickle.dumps(table_at()))) == values
     assert rows(cpu, table_at("", ["_year"])) == {"_year": [9, 10, 10]}
+
+
+def test_partitions_that_are_one_number_stay_text(cpu, root, table_at):
+    write(root, "k=007/a.parquet", "k=7/a.parquet")
+    assert rows(cpu, table_at())["k"] == ["007", "7"]
 
 
 def test_a_saved_dataset_is_the_files_that_its_state_lists(cpu, root, table_at):

@@ -3,7 +3,6 @@
 import json
 
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 
@@ -29,7 +28,7 @@ def blocks(request, monkeypatch):
 
 def test_what_pandas_and_polars_write_is_read(cpu, tmp_path):
     pd.DataFrame(VALUES).to_json(tmp_path / "a.json.gz", orient="records", lines=True)
-    pl.DataFrame(VALUES).write_ndjson(tmp_path / "b.ndjson")
+    pytest.importorskip("polars").DataFrame(VALUES).write_ndjson(tmp_path / "b.ndjson")
     with pa.output_stream(tmp_path / "c.jsonl.zst") as stream:
         stream.write("\n".join(LINES).encode())
     for name in ("a.json.gz", "b.ndjson", "c.jsonl.zst"):

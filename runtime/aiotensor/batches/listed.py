@@ -104,7 +104,8 @@ class Listed(Rows):
                 merging = "" if self.field.is_stack else "; to merge samples in another way, pass collate="
                 raise ValueError(
                     f"{operation}: {where}sample {key} has {describe(value)}, but sample {self.keys[0]} has "
-                    f"{describe(values[0])}. To pad lists, convert them with at.Pad{merging}"
+                    f"{describe(values[0])}. Give all samples the same fields and dtypes, and pad lists of "
+                    f"unequal length with at.Pad{merging}"
                 )
 
     def dense(self) -> Dense:

@@ -42,7 +42,7 @@ class DataLoader:
     """Batches of a data set, made ahead by native workers and ready on the device.
 
     `async for` or plain `for` gives one epoch. A batch is yours for as long as you keep it. Columns are
-    read where they lie, so do not change them during an epoch.
+    not copied: a batch reads their rows when it is made.
 
     Args:
         rt: The runtime whose memory and workers it uses.

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from aiotensor.data.read_ahead import batches_read_ahead
-from aiotensor.pipeline.receipts import Receipts
+from aiotensor.pipeline.receipts import BlindRead, Receipts, blind_read
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +63,7 @@ class Loop:
     def deliver(self, count: Callable[..., object], *arguments: Any) -> None:
         """Call `count` for a batch that is handed out, once whatever reads ahead has passed it on."""
         if self._read_ahead is None:
-            self._read_ahead = batches_read_ahead()
+            self._read_ahead, self._position.reader = batches_read_ahead(), blind_read.get()
         if self._receipts is not None:
             self._receipts.add(partial(count, *arguments))
         elif not self._read_ahead:
@@ -114,6 +114,7 @@ class Position:
         self._unused = place.epoch + 1 if next_epoch is None else next_epoch  # the epoch after `upcoming`
         self._open: list[Loop] = []  # a loop that began before this counts again once it takes a batch
         self.latest: Loop | None = None  # the one that took the last batch
+        self.reader: BlindRead | None = None  # the pipeline that read the latest loop through a wrapper
         self._was_look, self._is_counted = False, is_counted
 
     def _under_way(self) -> list[Loop]:
@@ -133,6 +134,12 @@ class Position:
     @property
     def place(self) -> Place:
         """That of the loop under way, or else where the last one stopped."""
+        if self.reader is not None and not self.reader.is_drained and self.reader is not blind_read.get():
+            raise RuntimeError(
+                "state_dict: a Pipeline or another loader reads ahead of its consumer, and has this loader "
+                "through a wrapper such as enumerate or a generator, so a resume would skip batches. Give it "
+                "the loader itself, or take the state inside that generator"
+            )
         loops = self._under_way()
         if len(loops) > 1 or any(loop.passes_missed > 1 for loop in loops):
             raise RuntimeError(

@@ -61,7 +61,7 @@ def save(
 
     Returns:
         An event that ends when the checkpoint is stored. Cancelling the wait does not stop the save, and
-        closing the runtime waits for it.
+        exit waits for it, as does closing the runtime that writes it.
 
     Raises:
         TypeError: A leaf is of another kind, since nothing is pickled. The message gives its path.

@@ -2,6 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
+
+
+class BlindRead:
+    """A pass whose source takes no receipts. A loader inside that source cannot tell what has left."""
+
+    is_drained = False
+
+
+blind_read: ContextVar[BlindRead | None] = ContextVar("blind_read", default=None)  # set while it is read
 
 
 class Receipts:

@@ -125,6 +125,7 @@ class Run:
             self._close_receipts(are_drained)
 
     def _close_receipts(self, are_drained: bool) -> None:
+        self.group.blind_read.is_drained |= are_drained
         if self.group.receipts is not None:
             self.group.receipts.close(are_drained)
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from aiotensor import threads
-from aiotensor.pipeline.receipts import Receipts
+from aiotensor.pipeline.receipts import BlindRead, Receipts, blind_read
 
 # While items are always ready nothing has to wait, so a pass yields to the loop after this many seconds.
 _SLICE = 0.0004
@@ -23,14 +23,17 @@ class TaskGroup:
         self.woken = False
         self.slice_ends = 0.0
         self.receipts: Receipts | None = None  # the source's, if it wants to hear which items have left
+        self.blind_read = BlindRead()
         self._abort = abort
         self._renewing = False
         self._context = contextvars.copy_context()
         self._running: set[asyncio.Future[None]] = set()
 
     def offer_receipts(self, iterator: object) -> None:
+        """Call it in the context in which `iterator` will be read."""
         if (receipts := getattr(iterator, "_receipts", None)) is not None:
             self.receipts = receipts()
+        blind_read.set(self.blind_read if receipts is None else None)
 
     def wake(self) -> None:
         """Have the pump run soon. Any number of calls share one run."""

@@ -157,5 +157,6 @@ def partition_values(files: list[FoundFile]) -> dict[str, Any]:
     for name, texts in columns.items():
         for integers in ("int64", "int32"):
             with suppress(pa.ArrowInvalid):
-                columns[name] = texts.cast(integers)
+                if len((numbers := texts.cast(integers)).unique()) == len(texts.unique()):  # not "7" and "07"
+                    columns[name] = numbers
     return columns
