@@ -37,6 +37,15 @@ def as_column(engine: Engine, name: Hashable, given: Any) -> Column:
     return as_array_column(engine, name, given) if column is None else column
 
 
+def common_length(subject: str, columns: Mapping[Hashable, Column]) -> int:
+    """The rows of one source's columns, which must be as many in each, and in step."""
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"{subject} differ in length: {lengths}")
+    check_pairing(columns)
+    return next(iter(lengths.values()))
+
+
 class Columns:
     """One loader's columns, with their conversions. With `as_list`, a batch is a list of its fields."""
 
@@ -45,14 +54,10 @@ class Columns:
             raise ValueError("DataLoader: the source has no columns")
         given = dict(source)
         columns = {name: as_column(settings.engine, name, column) for name, column in given.items()}
-        lengths = {name: len(column) for name, column in columns.items()}
-        if len(set(lengths.values())) > 1:
-            raise ValueError(f"DataLoader: the columns differ in length: {lengths}")
-        check_pairing(columns)
+        self._length = common_length("DataLoader: the columns", columns)
         settings.conversions.check(
             {n: c if isinstance(c, Column) or is_path(c) else id(c) for n, c in given.items()}
         )
-        self._length = next(iter(lengths.values()))
         self._fields = [Field(name, "DataLoader", settings.engine) for name in columns]
         self._rows = [settings.bind(field, columns[field.name]._rows(field)) for field in self._fields]
         self._has_names = not as_list and None not in columns

@@ -14,10 +14,9 @@ from aiotensor.arguments import as_integer
 from aiotensor.batches.joined import join
 from aiotensor.batches.rows import Field, Rows
 from aiotensor.data.columns.base import Column
-from aiotensor.data.columns.files import check_pairing
 from aiotensor.data.columns.given import is_path
 from aiotensor.data.columns.tables.recognize import as_table
-from aiotensor.data.sources.columns import as_column
+from aiotensor.data.sources.columns import as_column, common_length
 from aiotensor.private_runtimes import private_engine
 from aiotensor.trees import is_array
 
@@ -135,9 +134,7 @@ def _columns_of(number: int, source: Any) -> dict[Hashable, Column]:
     # Once for each object, since conversions ask whether two fields are the same data.
     made = {id(column): as_column(private_engine("cpu"), name, column) for name, column in given.items()}
     columns = {name: made[id(column)] for name, column in given.items()}
-    if len(set((lengths := {name: len(column) for name, column in columns.items()}).values())) > 1:
-        raise ValueError(f"Mix: the columns of source {number} differ in length: {lengths}")
-    check_pairing(columns)
+    common_length(f"Mix: the columns of source {number}", columns)
     return columns
 
 
