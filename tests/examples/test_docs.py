@@ -141,6 +141,7 @@ def test_the_reference_has_every_exported_name_and_no_other():
     constructors = {
         name: things[name].__init__ for name in ("Convert", "Image", "Mask", "Boxes", "Pad", "Tokens", "Mix")
     }
+    assert not [member for name in constructors for member in dir(things[name]) if member[0] != "_"]
     others = {spelled(name, thing) for name, thing in (things | constructors).items()}
     assert entries("".join(text for name, text in SECTIONS.items() if name not in CLASSES)) == others
 

@@ -53,13 +53,15 @@ class DatasetSource(IndexedSource):
     def __init__(self, settings: Settings, dataset: Any, skips: bool) -> None:
         super().__init__(settings, dataset)
         self._detaching = Detaching(settings.collate is None)
-        stacks = settings.collate is None and not settings.batches.conversions.chains
-        self._fetcher = fetcher = SampleFetcher(dataset, skips, self._detaching, stacks)
+        self._fetcher = fetcher = SampleFetcher(dataset, skips, self._detaching)
         self.is_async = fetcher.is_async
         self._has_state = has_own_state(dataset)
         usual = _ASYNC_BATCHES if fetcher.is_batched else _ASYNC_SAMPLES
         self._concurrency = settings.concurrency or (usual if self.is_async else 1)
         self._piece_count = 1 if fetcher.is_batched else min(self._concurrency, settings.sampling.batch_size)
+        # A stack serves only as a whole batch. Pieces, a `collate` and conversions would take it apart again.
+        is_plain = settings.collate is None and not settings.batches.conversions.chains
+        fetcher.stacks = is_plain and not fetcher.is_batched and self._piece_count == 1
         # Shared by the epochs, since an abandoned one may still be in a call when the next begins.
         self._calls = threading.Semaphore(self._concurrency)
 

@@ -31,14 +31,14 @@ def _wraps_async(dataset: Any) -> bool:
 class SampleFetcher:
     """Written once, as coroutines. For a plain dataset they never suspend, and `run_now` runs them."""
 
-    def __init__(self, dataset: Any, skips: bool, detaching: Detaching, stacks: bool) -> None:
+    def __init__(self, dataset: Any, skips: bool, detaching: Detaching) -> None:
         wraps_async = _wraps_async(dataset)
         self.is_batched = not wraps_async and _reads_batches(dataset)
         self._call: Callable[[Any], Any] = dataset.__getitems__ if self.is_batched else dataset.__getitem__
         self.is_async = wraps_async or is_async(self._call)
         self._skips = skips
         self._detaching = detaching
-        self._stacks = stacks and not self.is_batched
+        self.stacks = False  # whether a fetch may give a `SampleStack`
 
     def fetch(
         self, order: SampleOrder, keys: list[Any], steps: Sequence[int], stopped: Callable[[], bool]
@@ -58,7 +58,7 @@ class SampleFetcher:
         self, order: SampleOrder, keys: list[Any], steps: Sequence[int], stopped: Callable[[], bool]
     ) -> FetchResult:
         call, is_batched, awaits = self._call, self.is_batched, self.is_async
-        detacher = self._detaching.detacher(len(keys) if self._stacks else 0)
+        detacher = self._detaching.detacher(len(keys) if self.stacks else 0)
         detach = detacher.detach_last
         samples: list[Any] = []
         errors = {}
