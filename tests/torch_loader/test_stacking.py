@@ -84,3 +84,11 @@ def test_a_sample_that_fails_is_left_out(at_row):
     first = ours(with_odd(lambda x: 1 / 0, at_row), on_error=lambda error: None)[0]
     kept = [row for row in range(4) if row != at_row]
     assert first["n"].tolist() == kept and torch.equal(first["x"], ROWS[kept])
+
+
+@pytest.mark.parametrize(("kind", "sample"), [(torch.Tensor, "dict"), (dict, "dict"), (tuple, "tuple")])
+def test_a_function_that_is_registered_with_default_collate_is_called(kind, sample, monkeypatch):
+    functions = data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(functions, kind, lambda batch, collate_fn_map: len(batch))
+    dataset = Made(USUAL[sample])
+    oracle.assert_same(list(DataLoader(dataset, 4)), list(data.DataLoader(dataset, 4)))

@@ -66,8 +66,10 @@ collate_tensor_fn = collate.collate_tensor_fn
 pinned: Callable[[Any], Any] = pin_memory
 
 
-def collates_tensors_as_usual() -> bool:
-    return collate_functions.get(torch.Tensor) is collate_tensor_fn
+def collates_tensors_as_usual(*containers: type) -> bool:
+    """Whether `default_collate` has no other function registered for tensors, or for these `containers`."""
+    are_taken = any(issubclass(container, tuple(collate_functions)) for container in containers)
+    return not are_taken and collate_functions.get(torch.Tensor) is collate_tensor_fn
 
 
 def become_worker(number: int, count: int, seed: int, dataset: Any) -> None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset, Subset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from aiotensor._native.loader.order import SampleOrder
 from aiotensor._native.loader.small_tensors import SampleStack
@@ -13,6 +13,7 @@ from aiotensor.batches.collate.detaching import Detaching
 from aiotensor.batches.listed import Unreadable
 from aiotensor.data.randomness import SampleScope
 from aiotensor.data.resuming import Mark, Reading, Resumable, own_state, restore_own_state
+from aiotensor.interop.torch_internals import collates_tensors_as_usual
 from aiotensor.torch.convert import ConvertingCollate
 from aiotensor.torch.options import LoaderOptions
 from aiotensor.torch.order import RowKeys, Task, size_of
@@ -77,8 +78,8 @@ class BatchFetcher:
         self._is_stream = isinstance(recipe.dataset, IterableDataset)
         self._order = positions_of(seed, worker if self._is_stream else recipe.share)
         self._detaching = Detaching(False)
-        # In a worker, `default_collate` stacks into shared memory.
-        self._stacks = recipe.collate is default_collate and get_worker_info() is None
+        # Never in a worker, which has registered a function that stacks into shared memory.
+        self._stacks = recipe.collate is default_collate and collates_tensors_as_usual(dict, tuple)
         self.mark: Mark = {}  # after the last batch, or the end of a stream
         if not self._is_stream:
             restore_own_state(recipe.dataset, place.mark)

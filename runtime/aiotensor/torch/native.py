@@ -113,9 +113,7 @@ def native_rows(options: LoaderOptions) -> RowMap | None:
     collate = options.collate.collate if isinstance(options.collate, ConvertingCollate) else options.collate
     row_map = _row_map_of(options.dataset) if options.is_batched and collate is default_collate else None
     if row_map and row_map.has_tensors:
-        is_usual = (
-            torch_internals.collates_tensors_as_usual() and tuple not in torch_internals.collate_functions
-        )
+        is_usual = torch_internals.collates_tensors_as_usual(tuple)
         # A `worker_init_fn` may change its worker's copy of the dataset.
         if not is_usual or (options.num_workers and options.worker_init):
             return None
